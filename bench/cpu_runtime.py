@@ -50,6 +50,8 @@ class _Job(ctypes.Structure):
 
 
 class CpuRuntime:
+    is_real = True
+
     def __init__(self, hardware: Hardware, compiler: CCompiler) -> None:
         self.hardware = hardware
         self._compiler = compiler

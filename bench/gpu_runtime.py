@@ -26,6 +26,8 @@ from tilecast.kernels.triton_families import TritonFamily
 
 
 class GpuRuntime:
+    is_real = True
+
     def __init__(self, driver: Driver, hardware: Hardware, compiler: TritonCompiler) -> None:
         self.hardware = hardware
         self._driver, self._compiler = driver, compiler

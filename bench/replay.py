@@ -17,6 +17,8 @@ Timings = Mapping[Gemm, Mapping[Candidate, float]]
 
 
 class ReplayRuntime:
+    is_real = False
+
     def __init__(self, hardware: Hardware, timings: Timings, digest: str) -> None:
         # A table does not say which device it came from, so nothing may claim that it does.
         product = f"replayed times, ranked as {hardware.product}"

@@ -49,6 +49,10 @@ class Runtime(Protocol):
     @property
     def setup(self) -> Setup: ...
 
+    @property
+    def is_real(self) -> bool:
+        """False where times are replayed."""
+
     def build(
         self, problem: Gemm, candidates: Sequence[Candidate], to_test: bool
     ) -> dict[Candidate, Failure]:

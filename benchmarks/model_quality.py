@@ -1,101 +1,140 @@
-"""Efficiency at k of the analytical model on recorded tables, beside simple baselines.
+"""How well the models rank recorded timings of problems that their training never saw.
 
-python -m benchmarks.model_quality [TABLE --hardware h100]
+python -m benchmarks.model_quality [shipped] [trained] [refined] [other]
+
+Each part takes up to five minutes on two cores, and needs no GPU.
 """
 
 from __future__ import annotations
 
-import argparse
-import math
-import random
 import statistics
-from collections.abc import Callable, Sequence
+import sys
+from dataclasses import replace
+from unittest import mock
 
-from tabulate import tabulate
+import joblib
 
-from benchmarks.tables import DATA, Table, load, split
-from tilecast import Candidate, Gemm, Selector
-from tilecast.kernels.gemm import variant_of
+import tilecast
+from benchmarks.tables import DATA, measurements, replaying
+from tilecast import Model, Selector, load_hardware
+from tilecast.cli.learning_text import evaluation as as_text
+from tilecast.doubt import Forecast
+from tilecast.learning.training import fit_table
+from tilecast.predictor.evaluation import model_outcomes, summary
+from tilecast.predictor.measurements import Measurements, fingerprint, folds_of
+from tilecast.predictor.model import ANALYTICAL
 
-KS = (1, 5, 8)
-Ranking = Callable[[Gemm], Sequence[Candidate]]
-
-
-def efficiencies(table: Table, ranking: Ranking, k: int) -> list[float]:
-    """The best time over the best among the first k picks. A pick with no time is a wasted one."""
-    scores = []
-    for problem, times in table.items():
-        picks = [times.get(candidate, math.inf) for candidate in ranking(problem)[:k]]
-        scores.append(min(times.values()) / min(*picks, max(times.values())))
-    return scores
-
-
-def model_ranking(hardware: str) -> Ranking:
-    selector = Selector(hardware)
-    return lambda problem: [s.candidate for s in selector.find_top_solutions(problem, max(KS))]
+H100, H200 = load_hardware("h100"), load_hardware("h200")
+OTHER_KERNELS = {
+    "attention_h100": "batch,heads,seq_q,seq_k,head_dim,mask",
+    "rms_norm_h100": "rows,width,precision",
+    "gemm_h100": "m,n,k",
+}
 
 
-def random_ranking(table: Table) -> Ranking:
-    return lambda p: random.Random(str(p)).sample(list(table[p]), min(max(KS), len(table[p])))
+def show(title: str, evaluation) -> None:
+    print(f"\n## {title}", *as_text(evaluation, None).split("\n\n")[:2], sep="\n", flush=True)
 
 
-def fixed_list_ranking(seen: Table, scored: Table) -> Ranking:
-    """For each variant, the list that greedily did best on the seen problems of that variant."""
-    lists = {}
-    for variant in {variant_of(problem) for problem in scored}:
-        tables = [times for problem, times in seen.items() if variant_of(problem) == variant]
-        lists[variant] = _greedy_list(tables)
-    return lambda problem: [c for c in lists[variant_of(problem)] if c in scored[problem]]
+def in_parallel(function, arguments):
+    return joblib.Parallel(-1)(joblib.delayed(function)(*each) for each in arguments)
 
 
-def _greedy_list(tables: list[dict[Candidate, float]]) -> list[Candidate]:
-    everyone = dict.fromkeys(candidate for times in tables for candidate in times)
-    worst = [max(times.values()) for times in tables]
-    logs = {
-        c: [math.log(times.get(c, slow)) for times, slow in zip(tables, worst, strict=True)]
-        for c in everyone
-    }
-    chosen, best = [], [math.inf] * len(tables)
-    # Longer than any k, since some of the list will not apply.
-    for _ in range(min(2 * max(KS), len(logs))):
-        pick = min(logs, key=lambda candidate: sum(map(min, logs[candidate], best)))
-        best = list(map(min, logs.pop(pick), best))
-        chosen.append(pick)
-    return chosen
+def fitted(table: Measurements, problems) -> Model:
+    return fit_table(table.of(problems), H100, ANALYTICAL, seed=0).model
 
 
-def score(name: str, table: Table, ranking: Ranking) -> list[object]:
-    scores = [efficiencies(table, ranking, k) for k in KS]
-    return [name, len(table), *map(statistics.geometric_mean, scores), min(scores[-1])]
+def shipped() -> None:
+    for name in ("fresh_h100", "live_h100"):
+        show(f"The shipped model on {name}", tilecast.evaluate(DATA / f"{name}.csv.gz", "h100"))
 
 
-def with_baselines(name: str, table: Table, hardware: str, seen: Table) -> list[list[object]]:
-    return [
-        score(name, table, model_ranking(hardware)),
-        score("- best fixed list", table, fixed_list_ranking(seen, table)),
-        score("- random", table, random_ranking(table)),
-    ]
+def trained() -> None:
+    """Five folds of gemm_h100. A fold's model is used on that fold alone, on either GPU."""
+    table, sibling = measurements("gemm_h100"), measurements("gemm_h200")
+    folds = folds_of(table.times, 5)
+    models = in_parallel(fitted, [(table, table.times.keys() - set(fold)) for fold in folds])
+    pairs = list(zip(models, folds, strict=True))
+    for times, hardware in ((table, H100), (sibling, H200)):
+        scored = [model_outcomes(model, hardware, times.of(fold)) for model, fold in pairs]
+        outcomes = {problem: outcome for each in scored for problem, outcome in each.items()}
+        evaluation = summary(times, hardware, outcomes, None, "five folds")
+        show(f"Trained on gemm_h100, scored on the {hardware.name}", evaluation)
+    searches(table, pairs)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", nargs="?", help="Default: the tables in data/.")
-    parser.add_argument("--hardware", default="h100")
-    arguments = parser.parse_args()
-    if arguments.table:
-        table = load(arguments.table)
-        # The fixed list is chosen on the very problems that it is scored on, which flatters it.
-        rows = with_baselines(arguments.table, table, arguments.hardware, seen=table)
-    else:
-        rows = [score("gemm_h100, whole", load(DATA / "gemm_h100.csv.gz"), model_ranking("h100"))]
-        for name in ("gemm_h100", "gemm_h200", "varied_h100"):
-            seen, unseen = split(name)
-            rows += with_baselines(f"{name}, held out", unseen, name.partition("_")[2], seen)
-        fresh = load(DATA / "fresh_h100.csv.gz")
-        rows += with_baselines("fresh_h100", fresh, "h100", split("varied_h100")[0])
-    headers = ["ranking", "problems", *(f"at {k}" for k in KS), f"worst at {KS[-1]}"]
-    print(tabulate(rows, headers, floatfmt=".3f"))
+def searches(table: Measurements, pairs) -> None:
+    backwards = replace(table, times={p: reversed_times(t) for p, t in table.times.items()})
+    taught_wrong = fitted(backwards, backwards.times.keys() - set(pairs[0][1]))
+    negated = [(replace(m, networks=(m.networks[0].scaled(-1),)), fold) for m, fold in pairs]
+    print("\n## Guided searches on replayed times")
+    for name, times, used, k in (
+        ("k=auto", table, pairs, "auto"),
+        ("k=5", table, pairs, 5),
+        ("k=auto, analytical", table, [(ANALYTICAL, fold) for _, fold in pairs], "auto"),
+        ("k=5, trained on reversed times", table, [(taught_wrong, pairs[0][1])], 5),
+        ("k=5, correction negated", table, negated, 5),
+        ("k=5, the device's times reversed", backwards, pairs, 5),
+    ):
+        results = []
+        for model, fold in used:
+            selector = replaying(times, model)
+            results += (selector.tune(problem, k) for problem in fold)
+        scores = [min(times.times[r.winner.problem].values()) / r.winner.time_us for r in results]
+        timed = [sum(trial.status == "timed" for trial in each.trials) for each in results]
+        print(
+            f"{name}: efficiency {statistics.geometric_mean(scores):.4f}, worst {min(scores):.3f}, "
+            f"{sum(score < 1 / 1.05 for score in scores)} of {len(scores)} over 5% off; "
+            f"{statistics.mean(timed):.2f} timed; {sum(bool(r.note) for r in results)} widened",
+            flush=True,
+        )
+
+
+def reversed_times(times: dict) -> dict:
+    """The fastest candidate takes the slowest one's time, and so on."""
+    return dict(zip(sorted(times, key=times.get), sorted(times.values())[::-1], strict=True))
+
+
+def refined() -> None:
+    """200 shapes are tuned at k=5 from the analytical model, with refits when they fall due."""
+    table = measurements("gemm_h100")
+    problems = sorted(table.times, key=fingerprint)
+    starts = (0, 200, 400)
+    runs = in_parallel(learn_by_tuning, [(table, problems[at : at + 200]) for at in starts])
+    for start, (model, timed) in zip(starts, runs, strict=True):
+        unseen = table.of(problems[:start] + problems[start + 200 :])
+        outcomes = model_outcomes(model, H100, unseen)
+        evaluation = summary(table, H100, outcomes, model.id, f"it learnt from {timed} timings")
+        show(f"Refined on shapes {start} to {start + 199}", evaluation)
+
+
+def learn_by_tuning(table: Measurements, problems) -> tuple[Model, int]:
+    selector: Selector = replaying(table, ANALYTICAL)
+    timed = 0
+    # A search that widened would show it more than its own top 5.
+    with mock.patch.object(Forecast, "contradiction", return_value=None):
+        for problem in problems:
+            timed += sum(trial.status == "timed" for trial in selector.tune(problem, 5).trials)
+            if selector._refit_is_due() or problem is problems[-1]:
+                selector.refine()
+    return selector.model, timed
+
+
+def other() -> None:
+    """Three draws of 180 problems to train on. Each model is scored on all the others."""
+    for name, columns in OTHER_KERNELS.items():
+        table = measurements(name, columns)
+        problems = sorted(table.times, key=fingerprint)
+        turned = [
+            problems[at:] + problems[:at] for at in (len(problems) * i // 3 for i in range(3))
+        ]
+        models = in_parallel(fitted, [(table, each[:180]) for each in turned])
+        for model, each in zip(models, turned, strict=True):
+            outcomes = model_outcomes(model, H100, table.of(each[180:]))
+            show(f"{name}, as a table alone", summary(table, H100, outcomes, model.id, "held out"))
 
 
 if __name__ == "__main__":
-    main()
+    parts = {part.__name__: part for part in (shipped, trained, refined, other)}
+    for chosen in sys.argv[1:] or parts:
+        parts[chosen]()

@@ -1,11 +1,14 @@
-"""The recorded tables, and the one split of their problems that calibration and scoring share."""
+"""The recorded tables, and the problems of each that the analytical model's calibration saw."""
 
 from __future__ import annotations
 
 from pathlib import Path
 
-from tilecast import Candidate, Gemm
-from tilecast.tables import read_table
+from tilecast import Candidate, Gemm, Model, Selector, load_hardware
+from tilecast.bench.replay import ReplayRuntime
+from tilecast.files.columns import Schema
+from tilecast.files.tables import read_tables
+from tilecast.predictor.measurements import Measurements
 
 DATA = Path(__file__).parent.parent / "data"
 Table = dict[Gemm, dict[Candidate, float]]
@@ -16,8 +19,18 @@ _HELD_OUT = {
 }
 
 
+def measurements(name: str, problem: str | None = None) -> Measurements:
+    schema = Schema(problem=problem and tuple(problem.split(",")))
+    return read_tables([DATA / f"{name}.csv.gz"], schema)
+
+
+def replaying(table: Measurements, model: Model) -> Selector:
+    runtime = ReplayRuntime(load_hardware("h100"), table.times, "in memory")
+    return Selector._over(runtime, model=model)
+
+
 def load(path: str | Path) -> Table:
-    times, _ = read_table(Path(path))
+    times = read_tables([Path(path)], Schema()).times
     order = sorted(times, key=lambda p: (p.dtype, p.layout, p.m, p.n, p.k, p.batch, p.beta))
     return {problem: times[problem] for problem in order}
 

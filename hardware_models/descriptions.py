@@ -32,6 +32,10 @@ def described_names() -> list[str]:
     return sorted(path.stem for path in _SHIPPED.glob("*.toml"))
 
 
+def described(hardware: str | os.PathLike[str] | Hardware) -> Hardware:
+    return hardware if isinstance(hardware, Hardware) else load_hardware(hardware)
+
+
 def load_hardware(name_or_path: str | os.PathLike[str]) -> Hardware:
     """A shipped description by name, `cpu` for this machine's processor, or a TOML file."""
     text = str(name_or_path)

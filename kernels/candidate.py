@@ -6,7 +6,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -46,14 +46,15 @@ class Family(ABC):
 @dataclass(frozen=True, slots=True, repr=False)
 class Candidate:
     family: Family
-    values: tuple[int, ...]
+    # Whole numbers in tilecast's own families. A table's kernel may have text too.
+    values: tuple[Any, ...]
 
     @property
     def kernel(self) -> str:
         return self.family.name
 
     @property
-    def config(self) -> dict[str, int]:
+    def config(self) -> dict[str, Any]:
         return dict(zip(self.family.knobs, self.values, strict=True))
 
     @property

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate, Family
@@ -15,11 +15,19 @@ from tilecast.kernels.triton_families import TritonNaive, TritonTiled
 FAMILIES: tuple[Family, ...] = (TritonTiled(), TritonNaive(), CpuTiled(), NumpyMatmul())
 
 
+def families_for(hardware: Hardware) -> list[Family]:
+    return [family for family in FAMILIES if family.on_cpu == hardware.is_cpu]
+
+
+def kernel_versions(families: Iterable[Family]) -> str:
+    """Part of the stored formats."""
+    return " ".join(f"{family.name}@{family.version}" for family in families)
+
+
 def candidates_for(hardware: Hardware, variant: Variant) -> list[Candidate]:
     return [
         Candidate(family, values)
-        for family in FAMILIES
-        if family.on_cpu == hardware.is_cpu
+        for family in families_for(hardware)
         for values in family.space(hardware, variant)
     ]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -188,8 +187,7 @@ def _with_cycles(
         tiling.split_k > 1, PARTIAL_SUM_BYTES, variant.itemsize * (1 + variant.reads_c)
     )
     stored = stored + epilogue_spills / block.sums * spill_bytes
-    return replace(
-        tiling,
+    return tiling._replace(
         math_cycles=math_cycles,
         stall_cycles=stall_cycles,
         a_load_cycles=load_cycles(block.a),
@@ -234,8 +232,7 @@ def naive_tiling(knobs: Mapping[str, Column], hardware: Hardware) -> Tiling:
     tiling = Tiling(rows, columns, 1, warps=4, registers=32)
     if (speeds := hardware.speeds) is None:
         return tiling
-    return replace(
-        tiling,
+    return tiling._replace(
         math_cycles=2 * rows * columns / speeds.vector_flops_per_cycle,
         a_load_cycles=1.0,
         b_load_cycles=1.0,

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +15,7 @@ from tilecast.kernels.gemm import Gemm
 Column = NDArray[Any] | Any
 
 
-@dataclass(frozen=True)
-class Tiling:
+class Tiling(NamedTuple):
     """Many candidates at once, for one variant on one device. No problem size enters here.
 
     A *block* computes a `block_m` by `block_n` tile of C, in *steps* of `block_k`.
@@ -70,17 +68,14 @@ class Tiling:
 
     def spread(self, count: int) -> Tiling:
         """With a full array in every column."""
-        return Tiling(*(np.full(count, column) for column in self._columns()))
+        return Tiling(*(np.full(count, column) for column in self))
 
     @staticmethod
     def join(parts: Sequence[Tiling]) -> Tiling:
         if not parts:
             return Tiling(1, 1, 1).spread(0)
-        columns = zip(*(part._columns() for part in parts), strict=True)
+        columns = zip(*parts, strict=True)
         return Tiling(*map(np.concatenate, columns))
-
-    def _columns(self) -> list[Column]:
-        return [getattr(self, field.name) for field in fields(self)]
 
 
 def ceil_div(count: Column, size: Column) -> Any:

@@ -14,10 +14,14 @@ class Table:
         device: NDArray[np.float32],
         rules: NDArray[np.int64],
         limits: tuple[int, int, int],
-        parts: tuple[type[Solution], tuple[str, ...], tuple[Candidate, ...], str, tuple[int, ...]],
+        analytical_uncertainty: float,
+        corrections: tuple[bytes, ...],
+        parts: tuple[
+            type[Solution], tuple[object, ...], tuple[Candidate, ...], str, tuple[int, ...]
+        ],
         /,
     ) -> None: ...
     def top(
         self, m: int, n: int, k: int, batch: int, count: int, problem: Gemm, /
     ) -> list[Solution]: ...
-    def predict(self, m: int, n: int, k: int, batch: int, row: int, /) -> float: ...
+    def predict(self, m: int, n: int, k: int, batch: int, row: int, /) -> tuple[float, float]: ...

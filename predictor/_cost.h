@@ -34,14 +34,25 @@ INLINE float fetches(float once_per_window, float overflow) {
     return 1 + overflow * most(once_per_window - 1, 0);
 }
 
-INLINE float run_overhead(const Device *d, int64_t row) {
+INLINE float alignment_of(const Device *d, int64_t row) {
     int64_t bytes = row * (int64_t)d->itemsize;
-    float alignment = least((float)(bytes & -bytes), d->line_bytes);
-    return d->run_overhead_bytes + d->misalignment_overhead * (d->line_bytes - alignment);
+    return least((float)(bytes & -bytes), d->line_bytes);
 }
 
-INLINE void cost_loop(const Chunk *restrict chunks, size_t count, const Device *device,
-                      const Problem *p, float *restrict times) {
+INLINE float run_overhead(const Device *d, int64_t row) {
+    float shortfall = d->line_bytes - alignment_of(d, row);
+    return d->run_overhead_bytes + d->misalignment_overhead * shortfall;
+}
+
+/* The last chunk's counts and terms. */
+typedef struct {
+    float tiles_m[CHUNK], tiles_n[CHUNK], steps[CHUNK], unit_blocks[CHUNK], waves[CHUNK];
+    float compute[CHUNK], loads[CHUNK], l2[CHUNK], far[CHUNK], latency[CHUNK], epilogue[CHUNK];
+} Detail;
+
+/* Of each chunk, the first `width` candidates. */
+INLINE void cost_loop(const Chunk *restrict chunks, size_t count, int width, const Device *device,
+                      const Problem *p, float *restrict times, Detail *restrict x) {
     const Device d = *device;
     const float m = p->m, n = p->n, k = p->k, batch = p->batch;
     const float a_overhead = run_overhead(&d, d.a_transposed ? p->m : p->k);
@@ -55,45 +66,44 @@ INLINE void cost_loop(const Chunk *restrict chunks, size_t count, const Device *
     /* In four short loops, because one long chain of divisions leaves the processor waiting. */
     for (size_t at = 0; at < count; at++, times += CHUNK) {
 #define C(name) chunks[at].column[name][i]
-        float tiles_m[CHUNK], tiles_n[CHUNK], steps[CHUNK], unit_blocks[CHUNK];
-        for (int i = 0; i < CHUNK; i++) {
-            tiles_m[i] = ceilf(m / C(BLOCK_M));
-            tiles_n[i] = ceilf(n / C(BLOCK_N));
-            steps[i] = ceilf(ceilf(k / C(BLOCK_K)) / C(SPLIT_K));
-            unit_blocks[i] = ceilf(tiles_m[i] * tiles_n[i] * batch * C(SPLIT_K) / C(UNITS));
+        for (int i = 0; i < width; i++) {
+            x->tiles_m[i] = ceilf(m / C(BLOCK_M));
+            x->tiles_n[i] = ceilf(n / C(BLOCK_N));
+            x->steps[i] = ceilf(ceilf(k / C(BLOCK_K)) / C(SPLIT_K));
+            float blocks = x->tiles_m[i] * x->tiles_n[i] * batch * C(SPLIT_K);
+            x->unit_blocks[i] = ceilf(blocks / C(UNITS));
         }
 
-        float compute[CHUNK], latency[CHUNK], near[CHUNK], epilogue[CHUNK];
-        for (int i = 0; i < CHUNK; i++) {
-            float waves = ceilf(unit_blocks[i] / C(OCCUPANCY));
-            float serial_steps = waves * steps[i];
-            float rows = m / tiles_m[i], columns = n / tiles_n[i];
+        for (int i = 0; i < width; i++) {
+            float waves = x->waves[i] = ceilf(x->unit_blocks[i] / C(OCCUPANCY));
+            float serial_steps = waves * x->steps[i];
+            float rows = m / x->tiles_m[i], columns = n / x->tiles_n[i];
             float padded = (ceilf(rows / C(GRAIN_M)) * C(GRAIN_M)) *
                            (ceilf(columns / C(GRAIN_N)) * C(GRAIN_N));
             float first_tile = least(C(BLOCK_M), m) * least(C(BLOCK_N), n);
-            float unit_area = most(unit_blocks[i] * padded, first_tile);
-            float depth = most(k / C(SPLIT_K), steps[i] * C(GRAIN_K));
+            float unit_area = most(x->unit_blocks[i] * padded, first_tile);
+            float depth = most(k / C(SPLIT_K), x->steps[i] * C(GRAIN_K));
             float a_load = C(A_LOAD_US) + d.stream_us * (a_overhead * C(A_RUNS_PER_BYTE));
             float b_load = C(B_LOAD_US) + d.stream_us * (b_overhead * C(B_RUNS_PER_BYTE));
-            near[i] = unit_blocks[i] * depth * (rows * a_load + columns * b_load);
-            float stalls = serial_steps * C(STALL_US) / least(unit_blocks[i], C(OCCUPANCY));
-            compute[i] = unit_area * depth * C(MATH_US) + stalls + C(SERIAL_LOADS) * near[i];
-            latency[i] = serial_steps * C(LATENCY_US);
-            epilogue[i] = unit_blocks[i] * rows * columns * C(STORE_US) + waves * C(BLOCK_US);
+            x->loads[i] = x->unit_blocks[i] * depth * (rows * a_load + columns * b_load);
+            float stalls = serial_steps * C(STALL_US) / least(x->unit_blocks[i], C(OCCUPANCY));
+            x->compute[i] = unit_area * depth * C(MATH_US) + stalls + C(SERIAL_LOADS) * x->loads[i];
+            x->latency[i] = serial_steps * C(LATENCY_US);
+            x->epilogue[i] = x->unit_blocks[i] * rows * columns * C(STORE_US) + waves * C(BLOCK_US);
         }
 
-        float far[CHUNK];
-        for (int i = 0; i < CHUNK; i++) {
-            float a_times = 1 + C(REFETCHES) * (tiles_n[i] - 1);
-            float b_times = 1 + C(REFETCHES) * (tiles_m[i] - 1);
-            near[i] = most(near[i], (a_bytes * a_times + b_bytes * b_times) * d.l2_us_per_byte);
+        for (int i = 0; i < width; i++) {
+            float a_times = 1 + C(REFETCHES) * (x->tiles_n[i] - 1);
+            float b_times = 1 + C(REFETCHES) * (x->tiles_m[i] - 1);
+            x->l2[i] = (a_bytes * a_times + b_bytes * b_times) * d.l2_us_per_byte;
 
-            float window = least(C(UNITS) * C(OCCUPANCY), tiles_m[i] * tiles_n[i]);
-            float window_m = least(least(most(C(GROUP_M), window / tiles_n[i]), tiles_m[i]), window);
+            float window = least(C(UNITS) * C(OCCUPANCY), x->tiles_m[i] * x->tiles_n[i]);
+            float tallest = most(C(GROUP_M), window / x->tiles_n[i]);
+            float window_m = least(least(tallest, x->tiles_m[i]), window);
             float a_per_window = a_times * window_m / window, b_per_window = b_times / window_m;
 
-            float chiplets_m = least(d.chiplets, least(C(GROUP_M), tiles_m[i]));
-            float chiplets_n = least(d.chiplets / chiplets_m, tiles_n[i]);
+            float chiplets_m = least(d.chiplets, least(C(GROUP_M), x->tiles_m[i]));
+            float chiplets_n = least(d.chiplets / chiplets_m, x->tiles_n[i]);
             float a_misses = chiplets_n * fetches(a_per_window, l2_overflow);
             float b_misses = chiplets_m * fetches(b_per_window, l2_overflow);
             float llc = (a_bytes * a_misses + b_bytes * b_misses) * d.llc_us_per_byte;
@@ -103,40 +113,18 @@ INLINE void cost_loop(const Chunk *restrict chunks, size_t count, const Device *
             a_misses = fetches(a_per_window, overflow) + d.dram_overhead_share * a_waste;
             b_misses = fetches(b_per_window, overflow) + d.dram_overhead_share * b_waste;
             float dram = (a_bytes * a_misses + b_bytes * b_misses + written) * d.dram_us_per_byte;
-            far[i] = most(llc, dram);
+            x->far[i] = most(llc, dram);
         }
 
-        for (int i = 0; i < CHUNK; i++) {
-            float largest = most(most(compute[i], near[i]), most(far[i], latency[i]));
+        for (int i = 0; i < width; i++) {
+            float near = most(x->loads[i], x->l2[i]);
+            float largest = most(most(x->compute[i], near), most(x->far[i], x->latency[i]));
             float scale = 1 / largest;
-            float powers = (fourth_power(compute[i] * scale) + fourth_power(near[i] * scale)) +
-                           (fourth_power(far[i] * scale) + fourth_power(latency[i] * scale));
+            float powers = (fourth_power(x->compute[i] * scale) + fourth_power(near * scale)) +
+                           (fourth_power(x->far[i] * scale) + fourth_power(x->latency[i] * scale));
             float split_k_sum = C(SUM_FIXED_US) + outputs * C(SUM_ELEMENT_US);
-            times[i] = C(LAUNCH_US) + largest * sqrtf(sqrtf(powers)) + epilogue[i] + split_k_sum;
+            times[i] = C(LAUNCH_US) + largest * sqrtf(sqrtf(powers)) + x->epilogue[i] + split_k_sum;
         }
 #undef C
     }
-}
-
-typedef void (*CostFunction)(const Chunk *, size_t, const Device *, const Problem *, float *);
-
-#define COST_FUNCTION(name, attributes)                                                  \
-    attributes static void name(const Chunk *chunks, size_t count, const Device *device, \
-                                const Problem *problem, float *times) {                  \
-        cost_loop(chunks, count, device, problem, times);                                \
-    }
-
-COST_FUNCTION(cost_baseline, )
-#if defined(__x86_64__)
-COST_FUNCTION(cost_avx2, __attribute__((target("avx2"))))
-COST_FUNCTION(cost_avx512, __attribute__((target("avx512f"))))
-#endif
-
-/* Chosen when the module loads, so that one build serves every processor. */
-static CostFunction widest_cost_function(const char **name) {
-#if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx512f")) return *name = "avx512", cost_avx512;
-    if (__builtin_cpu_supports("avx2")) return *name = "avx2", cost_avx2;
-#endif
-    return *name = "baseline", cost_baseline;
 }

@@ -44,9 +44,19 @@ class Terms(NamedTuple):
     split_k_sum: Column
 
 
+class Counts(NamedTuple):
+    waves: Column
+    steps: Column
+    # Blocks on the busiest compute unit.
+    unit_blocks: Column
+    tiles_m: Column
+    tiles_n: Column
+
+
 class Cost(NamedTuple):
     total_us: Column
     terms: Terms
+    counts: Counts
     schedule: dict[str, Column]
 
 
@@ -132,6 +142,7 @@ def cost(model: Coefficients, sizes: Sizes) -> Cost:
     return Cost(
         c.launch_us + main_loop + epilogue + split_k_sum,
         Terms(c.launch_us, compute, loads, l2, llc, dram, latency, epilogue, split_k_sum),
+        Counts(waves, steps, unit_blocks, tiles_m, tiles_n),
         {
             "occupancy": c.occupancy,
             "waves": waves,

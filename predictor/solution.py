@@ -1,11 +1,24 @@
-"""One answer of a lookup."""
+"""The answers of a lookup."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from tilecast.kernels.candidate import Candidate
-from tilecast.kernels.gemm import Gemm
+
+PREDICTED = "predicted"
+
+
+class Ranked(NamedTuple):
+    """Rows of a ranker's candidates, best first, with each one's prediction."""
+
+    rows: NDArray[Any]
+    times_us: NDArray[Any]
+    uncertainties: NDArray[Any]
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,7 +27,8 @@ class Solution:
 
     # The C core fills these in this order, without calling `__init__`.
     candidate: Candidate
-    problem: Gemm
+    # A `Gemm`, or for a model of another kernel the mapping that was asked about.
+    problem: Any
     # "stored", "frozen", "measured", "predicted", "last_resort" or, with no model, "unranked".
     source: str
     predicted_us: float | None
@@ -22,13 +36,15 @@ class Solution:
     shared_bytes: int
     # Only ever a measurement.
     time_us: float | None
+    # Of `predicted_us`: the standard deviation of ln(measured / predicted), so 0.03 is about 3%.
+    uncertainty: float | None = None
 
     @property
     def kernel(self) -> str:
         return self.candidate.kernel
 
     @property
-    def config(self) -> dict[str, int]:
+    def config(self) -> dict[str, Any]:
         return self.candidate.config
 
     @property
@@ -38,3 +54,21 @@ class Solution:
     @property
     def workspace_bytes(self) -> int:
         return self.candidate.workspace_bytes(self.problem)
+
+
+class Solutions(tuple[Solution, ...]):
+    """Best first. Immutable, because the cache hands the same answer to every caller."""
+
+    # Whether fewer came back than were asked for.
+    exhausted: bool = False
+    # Why the model gave nothing, if it did not.
+    note: str | None = None
+
+    @classmethod
+    def of(cls, found: Iterable[Solution], exhausted: bool, note: str | None) -> Solutions:
+        solutions = cls(found)
+        solutions.__dict__.update(exhausted=exhausted, note=note)
+        return solutions
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError("Solutions cannot be changed")

@@ -1,5 +1,8 @@
 """Pick the fastest GPU kernel configuration without trying them all."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from tilecast.hardware_models.descriptions import load_hardware
 from tilecast.hardware_models.errors import (
     DeviceError,
@@ -11,10 +14,41 @@ from tilecast.hardware_models.errors import (
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.gemm import Gemm
-from tilecast.kernels.trial import Trial
-from tilecast.predictor.solution import Solution
-from tilecast.results import Explanation, Solutions, TuneResult, TuningError
+from tilecast.predictor.model import Model
+from tilecast.predictor.solution import Solution, Solutions
 from tilecast.selector import Selector
+
+# What a lookup does not need is imported on first use, by the module that holds it.
+_LAZY = {
+    "kernels.covering": ("covering_problems",),
+    "kernels.trial": ("Trial",),
+    "learning.evaluating": ("evaluate",),
+    "learning.predicting": ("predict",),
+    "learning.sweeping": ("sweep",),
+    "learning.training": ("train",),
+    "predictor.model_file": ("load_model",),
+    "results": ("Explanation", "TuneResult", "TuningError"),
+}
+if TYPE_CHECKING:
+    from tilecast.kernels.covering import covering_problems
+    from tilecast.kernels.trial import Trial
+    from tilecast.learning.evaluating import evaluate
+    from tilecast.learning.predicting import predict
+    from tilecast.learning.sweeping import sweep
+    from tilecast.learning.training import train
+    from tilecast.predictor.model_file import load_model
+    from tilecast.results import Explanation, TuneResult, TuningError
+else:
+
+    def __getattr__(name):
+        for module, names in _LAZY.items():
+            if name in names:
+                return getattr(importlib.import_module(f"tilecast.{module}"), name)
+        raise AttributeError(f"module 'tilecast' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,6 +58,7 @@ __all__ = [
     "Gemm",
     "Hardware",
     "InvalidInputError",
+    "Model",
     "Selector",
     "Solution",
     "Solutions",
@@ -33,5 +68,11 @@ __all__ = [
     "TuneResult",
     "TuningError",
     "UnavailableError",
+    "covering_problems",
+    "evaluate",
     "load_hardware",
+    "load_model",
+    "predict",
+    "sweep",
+    "train",
 ]

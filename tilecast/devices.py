@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 import warnings
 from pathlib import Path
@@ -14,12 +15,15 @@ from tilecast.bench.gpu_runtime import GpuRuntime
 from tilecast.bench.replay import ReplayRuntime
 from tilecast.bench.runtime import Runtime
 from tilecast.bench.triton_compiler import TritonCompiler
+from tilecast.files.columns import Schema
+from tilecast.files.sheets import content_of, lines_of
+from tilecast.files.tables import read_tables
 from tilecast.hardware_models.descriptions import load_hardware
 from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning, UnavailableError
 from tilecast.hardware_models.hardware import Hardware
+from tilecast.hardware_models.paths import user_path
 from tilecast.hardware_models.present_gpu import describe_present_gpu
-from tilecast.settings import Settings, user_path
-from tilecast.tables import read_table
+from tilecast.settings import Settings
 
 _AMD_DRIVER = Path("/dev/kfd")
 _NO_HIP = "tilecast has no runtime for AMD GPUs"
@@ -46,8 +50,13 @@ def open_runtime(device: str, description: Hardware | None, settings: Settings) 
     if kind == "replay" and detail:
         if description is None or description.is_cpu:
             raise InvalidInputError("a table does not say which GPU made it; give --hardware too")
-        return ReplayRuntime(description, *read_table(user_path(detail, "the table")))
+        return _replay(user_path(detail, "the table"), description)
     raise InvalidInputError(f"unknown device {device!r}; use auto, cpu, cuda:N or replay:TABLE")
+
+
+def _replay(table: Path, description: Hardware) -> Runtime:
+    digest = hashlib.sha256(lines_of(content_of(table)).read().encode(errors="replace"))
+    return ReplayRuntime(description, read_tables([table], Schema()).times, digest.hexdigest()[:12])
 
 
 def present_devices() -> dict[str, Hardware]:

@@ -19,12 +19,14 @@ def explain(problem: Gemm, ranker: Ranker, ranked: Sequence[Solution]) -> list[E
     for candidate in (*predicted, *rejected):
         row = ranker.rows[candidate]
         outcomes = {condition.name: condition.reason(row) for condition in conditions}
-        terms, schedule = {}, {}
-        if cost and candidate in predicted:
+        terms, schedule, correction = {}, {}, None
+        us = predicted.get(candidate)
+        if cost and us:
+            correction = us / float(cost.total_us[row])
             terms = {name: float(term[row]) for name, term in cost.terms._asdict().items()}
             schedule = {name: float(value[row]) for name, value in cost.schedule.items()}
         bottleneck = max(terms, key=terms.__getitem__, default=None)
         explanations.append(
-            Explanation(candidate, outcomes, predicted.get(candidate), terms, bottleneck, schedule)
+            Explanation(candidate, outcomes, us, terms, bottleneck, schedule, correction)
         )
     return explanations

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import math
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.hardware_models.paths import write_atomically
 from tilecast.store import Key, Winner
 
 FORMAT = "tilecast-frozen"
@@ -40,14 +40,7 @@ def write_frozen(path: Path, winners: Iterable[Winner]) -> int:
         entry(each) for each in latest([*winners, *(read_frozen(path) if path.exists() else ())])
     ]
     document = {"format": FORMAT, "format_version": FORMAT_VERSION, "entries": entries}
-    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
-    try:
-        draft.write_text(json.dumps(document, indent=1) + "\n")
-        draft.replace(path)
-    except OSError as error:
-        if os.path.exists(draft):
-            draft.unlink()
-        raise InvalidInputError(f"cannot write {path}: {error.strerror}; choose another") from None
+    write_atomically(path, (json.dumps(document, indent=1) + "\n").encode())
     return len(entries)
 
 

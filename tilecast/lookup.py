@@ -5,21 +5,27 @@ from __future__ import annotations
 import sys
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
-from tilecast.kernels.catalogue import candidates_for, whole_catalogue
-from tilecast.kernels.gemm import Gemm, Variant, variant_of, with_dtype
+from tilecast.kernels.catalogue import families_for
+from tilecast.kernels.gemm import Gemm, with_dtype
+from tilecast.predictor.model import Model
 from tilecast.predictor.ranker import Ranker
-from tilecast.predictor.solution import Solution
-from tilecast.results import Explanation, Solutions
+from tilecast.predictor.rankers import Rankers
+from tilecast.predictor.solution import Solution, Solutions
 
+if TYPE_CHECKING:
+    from tilecast.results import Explanation
+
+# A model of a kernel that it knows only from a table takes a mapping of that table's columns.
+Problem = Gemm | Mapping[str, Any]
 CACHE_SIZE = 4096
 # Bounds the cache's memory as well as its count.
 _LONGEST_CACHED_ANSWER = 64
@@ -44,12 +50,13 @@ class Known(NamedTuple):
 class Lookup:
     """The half of `Selector` that needs no device. Safe to share between threads."""
 
-    def __init__(self, hardware: Hardware, candidates: Iterable[Candidate] | None) -> None:
+    def __init__(
+        self, hardware: Hardware, model: Model, candidates: Iterable[Candidate] | None
+    ) -> None:
         self._hardware = hardware
         self._default_dtype = hardware.default_dtype
-        self._chosen = None if candidates is None else _checked(candidates, hardware)
-        self._rankers: dict[Variant, Ranker] = {}
-        self._shortcuts: dict[object, Ranker] = {}
+        self._chosen = None if candidates is None else _checked(candidates, hardware, model)
+        self._rankers = Rankers(hardware, model, self._chosen)
         self._cache: OrderedDict[tuple[Any, int], Solutions] = OrderedDict()
         self._cache_lock = threading.Lock()
         self._hits = self._misses = 0
@@ -58,43 +65,49 @@ class Lookup:
     def hardware(self) -> Hardware:
         return self._hardware
 
+    @property
+    def model(self) -> Model:
+        """It changes only in `refine`."""
+        return self._rankers.model
+
     @cached_property
     def candidates(self) -> tuple[Candidate, ...]:
         """The whole catalogue, with no condition tested."""
-        return tuple(whole_catalogue(self._hardware) if self._chosen is None else self._chosen)
+        return tuple(self._rankers.candidates())
 
-    def find_top_solutions(self, problem: Gemm, k: int = 5) -> Solutions:
+    def find_top_solutions(self, problem: Problem, k: int = 5) -> Solutions:
         """Up to `k` applicable candidates, best first. It compiles and launches nothing."""
         cache = self._cache
+        key: Any
         try:
-            key = (problem._key, k)  # type: ignore[attr-defined]
+            key = (problem._key, k)  # type: ignore[union-attr]
             found = cache.get(key)
         except (AttributeError, TypeError):
-            found = None
+            key = found = None
         if found is not None and type(k) is int:
             self._hits += 1
             return found
-        found = self._find(self._settled(problem), checked_k(k))
+        found = self._find(problem, checked_k(k))
         with self._cache_lock:
             self._misses += 1
-            if 0 < len(found) <= _LONGEST_CACHED_ANSWER:
+            if key and 0 < len(found) <= _LONGEST_CACHED_ANSWER:
                 cache[key] = found
                 if len(cache) > CACHE_SIZE:
                     cache.popitem(last=False)
         return found
 
-    def find_top_solutions_many(self, problems: Iterable[Gemm], k: int = 5) -> list[Solutions]:
+    def find_top_solutions_many(self, problems: Iterable[Problem], k: int = 5) -> list[Solutions]:
         """One answer for each problem. A long list does not push others out of the cache."""
         k = checked_k(k)
-        return [self._find(self._settled(problem), k) for problem in problems]
+        return [self._find(problem, k) for problem in problems]
 
-    def find_best_solution(self, problem: Gemm) -> Solution | None:
+    def find_best_solution(self, problem: Problem) -> Solution | None:
         found = self.find_top_solutions(problem, 1)
         return found[0] if found else None
 
-    def find_all_solutions(self, problem: Gemm) -> Solutions:
+    def find_all_solutions(self, problem: Problem) -> Solutions:
         """Every applicable candidate: best first, or in catalogue order if there is no model."""
-        return self._find(self._settled(problem), sys.maxsize, unranked=True)
+        return self._find(problem, sys.maxsize, unranked=True)
 
     def find_by_id(self, id: str) -> Candidate | None:
         """The catalogue's candidate, with no condition tested."""
@@ -104,8 +117,8 @@ class Lookup:
         """Every candidate considered: the applicable ones in the model's order, then the rest."""
         from tilecast.explain import explain
 
-        problem = self._settled(problem)
-        ranked = self._ranked(problem, sys.maxsize, unranked=True)
+        problem = self._gemm(problem)
+        ranked = self._applicable(problem)
         return explain(problem, self._ranker(problem), ranked)
 
     def cache_info(self) -> CacheInfo:
@@ -115,10 +128,18 @@ class Lookup:
     def _by_id(self) -> dict[str, Candidate]:
         return {candidate.id: candidate for candidate in self.candidates}
 
-    def _settled(self, problem: Gemm) -> Gemm:
+    def _gemm(self, problem: object) -> Gemm:
+        if self._rankers.foreign:
+            raise InvalidInputError(
+                f"the model {self.model.id} knows its kernel only from a table, and can only rank"
+            )
         if not isinstance(problem, Gemm):
             raise InvalidInputError(f"the problem is {problem!r}; give a Gemm(m, n, k)")
         return problem if problem.dtype else with_dtype(problem, self._default_dtype)
+
+    def _applicable(self, problem: Gemm) -> list[Solution]:
+        """In the model's order, with no stored winner put first."""
+        return self._ranked(problem, sys.maxsize, unranked=True)
 
     def _known(self, problem: Gemm) -> Known | None:
         """A selector with a device has a store to ask."""
@@ -134,7 +155,16 @@ class Lookup:
             kept = (item for item in self._cache.items() if item[0][0][:3] != sizes)
             self._cache = OrderedDict(kept)
 
-    def _find(self, problem: Gemm, k: int, unranked: bool = False) -> Solutions:
+    def _use(self, rankers: Rankers) -> None:
+        with self._cache_lock:
+            self._rankers, self._cache = rankers, OrderedDict()
+
+    def _find(self, problem: Problem, k: int, unranked: bool = False) -> Solutions:
+        if foreign := self._rankers.foreign:
+            found = foreign.top(problem, k)
+            return Solutions.of(found, len(found) < k, None)
+        if type(problem) is not Gemm or not problem.dtype:
+            problem = self._gemm(problem)
         found = self._ranked(problem, k, unranked)
         if known := self._known(problem):
             first = self._known_solution(problem, known)
@@ -149,7 +179,7 @@ class Lookup:
         return f"there is no model, because the description of {self._hardware.name} has no speeds"
 
     def _ranked(self, problem: Gemm, k: int, unranked: bool = False) -> list[Solution]:
-        ranker = self._ranker(problem)
+        ranker = self._rankers.ranker(problem)
         found = ranker.top(problem, k)
         if len(found) < k:
             if unranked and not self._hardware.speeds:
@@ -171,27 +201,16 @@ class Lookup:
     ) -> Solution:
         ranker = self._ranker(problem)
         row = ranker.rows[candidate]
-        predicted_us = ranker.predict(problem, row)
-        return Solution(candidate, problem, source, predicted_us, ranker.shared_bytes[row], time_us)
+        predicted_us, doubt = ranker.predict(problem, row)
+        shared_bytes = ranker.shared_bytes[row]
+        return Solution(candidate, problem, source, predicted_us, shared_bytes, time_us, doubt)
 
     def _offers(self, problem: Gemm, candidate: Candidate) -> bool:
         ranker = self._ranker(problem)
         return candidate in ranker.rows and ranker.applies(problem, ranker.rows[candidate])
 
     def _ranker(self, problem: Gemm) -> Ranker:
-        # These decide the variant, and take a quarter of the time to work out.
-        p = problem
-        key = (p.dtype, p.layout, p.layout[0] == "T" and p.m & 7, p.n & 7, p.k & 7, p.beta != 0)
-        if (ranker := self._shortcuts.get(key)) is None:
-            ranker = self._shortcuts[key] = self._ranker_for(variant_of(problem))
-        return ranker
-
-    def _ranker_for(self, variant: Variant) -> Ranker:
-        if (ranker := self._rankers.get(variant)) is None:
-            hardware, chosen = self._hardware, self._chosen
-            candidates = candidates_for(hardware, variant) if chosen is None else chosen
-            ranker = self._rankers.setdefault(variant, Ranker(candidates, hardware, variant))
-        return ranker
+        return self._rankers.ranker(problem)
 
 
 def checked_k(k: Any) -> int:
@@ -202,10 +221,11 @@ def checked_k(k: Any) -> int:
     return min(int(k), sys.maxsize)
 
 
-def _checked(candidates: Iterable[Candidate], hardware: Hardware) -> list[Candidate]:
+def _checked(candidates: Iterable[Candidate], hardware: Hardware, model: Model) -> list[Candidate]:
     listed = list(candidates)
+    families = [model._candidates[None][0].family] if model.encoding else families_for(hardware)
     for candidate in listed:
-        if not isinstance(candidate, Candidate) or candidate.family.on_cpu != hardware.is_cpu:
+        if not isinstance(candidate, Candidate) or candidate.family not in families:
             raise InvalidInputError(
                 f"{candidate!r} is no candidate for {hardware.name}; "
                 "take them from `candidates` of a selector for that hardware"

@@ -11,13 +11,16 @@ from typing import Literal
 from tilecast.bench.runtime import Runtime
 from tilecast.frozen import read_frozen
 from tilecast.hardware_models.errors import TilecastWarning
+from tilecast.hardware_models.paths import user_path
 from tilecast.kernels.candidate import Candidate
-from tilecast.kernels.catalogue import FAMILIES, candidate_from
+from tilecast.kernels.catalogue import candidate_from, families_for, kernel_versions
 from tilecast.kernels.gemm import Gemm
 from tilecast.lookup import Known
+from tilecast.predictor.measurements import Measurements
+from tilecast.refinement import ModelShelf
 from tilecast.results import TuneResult
-from tilecast.settings import user_path
-from tilecast.store import Key, Store
+from tilecast.store import Conditions, Key, Store
+from tilecast.stored_trials import provenance_of, stored_measurements
 
 
 class Records:
@@ -29,13 +32,15 @@ class Records:
         chosen: Sequence[Candidate] | None,
     ) -> None:
         device, units, compiler, timing = runtime.setup
-        families = (family for family in FAMILIES if family.on_cpu == runtime.hardware.is_cpu)
-        kernels = " ".join(f"{family.name}@{family.version}" for family in families)
-        self._conditions = (device, units, _digest(chosen), compiler, timing, kernels)
-        self._store = Store(None if store is False else user_path(store, "the store"))
+        kernels = kernel_versions(families_for(runtime.hardware))
+        self.conditions = Conditions(device, units, compiler, timing, kernels)
+        self.provenance = provenance_of(self.conditions)
+        self._key_fields = (device, units, _digest(chosen), compiler, timing, kernels)
+        folder = None if store is False else user_path(store, "the store")
+        self._store, self.shelf = Store(folder), ModelShelf(folder, self.conditions)
         entries = [] if frozen is None else read_frozen(user_path(frozen, "the frozen file"))
         self._frozen = {winner.key.question: winner for winner in entries}
-        if entries and not any(entry.key[1:4] == self._conditions[:3] for entry in entries):
+        if entries and not any(entry.key[1:4] == self._key_fields[:3] for entry in entries):
             theirs = entries[0].key
             warnings.warn(
                 f"no entry of {frozen} is for these candidates on {device} with {units} compute "
@@ -67,11 +72,17 @@ class Records:
         assert result.search, "only a measurement is stored"
         self._store.add(self._key(problem), result.search, result.trials)
 
+    def measurements(self) -> Measurements:
+        return stored_measurements(self._store, self.conditions)
+
+    def refit_is_due(self) -> bool:
+        return self.shelf.is_due(self._store.problem_count(self.conditions))
+
     def close(self) -> None:
         self._store.close()
 
     def _key(self, problem: Gemm) -> Key:
-        return Key(problem_key(problem), *self._conditions)
+        return Key(problem_key(problem), *self._key_fields)
 
 
 def problem_key(problem: Gemm) -> str:

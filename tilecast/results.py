@@ -1,32 +1,18 @@
-"""What a selector answers with."""
+"""What a selector's slower calls answer with."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from tilecast.hardware_models.errors import TilecastError
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.trial import Trial
 from tilecast.predictor.solution import Solution
 
-
-class Solutions(tuple[Solution, ...]):
-    """Best first. Immutable, because the cache hands the same answer to every caller."""
-
-    # Whether fewer came back than were asked for.
-    exhausted: bool = False
-    # Why the model gave nothing, if it did not.
-    note: str | None = None
-
-    @classmethod
-    def of(cls, found: Iterable[Solution], exhausted: bool, note: str | None) -> Solutions:
-        solutions = cls(found)
-        solutions.__dict__.update(exhausted=exhausted, note=note)
-        return solutions
-
-    def __setattr__(self, name: str, value: object) -> None:
-        raise AttributeError("Solutions cannot be changed")
+if TYPE_CHECKING:
+    from tilecast.predictor.calibration import Score
+    from tilecast.predictor.model import Model
 
 
 @dataclass(frozen=True)
@@ -41,6 +27,8 @@ class Explanation:
     bottleneck: str | None
     # Occupancy, waves and how full the tiles and the waves are.
     schedule: dict[str, float]
+    # `predicted_us` over the analytical model's time.
+    correction: float | None = None
 
     @property
     def rejection(self) -> str | None:
@@ -60,6 +48,19 @@ class TuneResult:
     note: str | None = None
     compile_s: float = 0.0
     measure_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class Refinement:
+    adopted: bool
+    # The model in force afterwards.
+    model: Model
+    # How many tuned problems the store has under these conditions.
+    problems: int
+    reason: str
+    # The old model and the refit, on problems that were held out. None if nothing was fitted.
+    before: Score | None = None
+    after: Score | None = None
 
 
 class TuningError(TilecastError, RuntimeError):

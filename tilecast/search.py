@@ -9,37 +9,76 @@ from dataclasses import replace
 
 from tilecast.bench.runtime import Runtime, Testbed
 from tilecast.bench.sampling import time_candidates
+from tilecast.doubt import Forecast
+from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.gemm import Gemm
 from tilecast.kernels.trial import Status, Trial
 from tilecast.predictor.solution import Solution
 from tilecast.results import TuneResult, TuningError
 
+_CLEAR_LEAD = 1.01
+
 
 class Search:
     """One search for one problem. `ranked` holds every applicable candidate, best first."""
 
     def __init__(self, runtime: Runtime, problem: Gemm, ranked: Sequence[Solution]) -> None:
+        if not ranked:
+            raise InvalidInputError(f"no candidate applies to {problem}; `explain` says why")
         self._runtime, self._problem = runtime, problem
         self._solutions = {solution.candidate: solution for solution in ranked}
         self._waiting = [c for c in self._solutions if not c.family.last_resort]
         self._healthy: list[Candidate] = []
-        self._trials: list[Trial] = []
+        self._trials: dict[Candidate, Trial] = {}
         self._resources = ExitStack()
         self._testbed: Testbed | None = None
         self._started, self._compile_s = time.perf_counter(), 0.0
 
-    def guided(self, k: int, incumbents: Collection[Candidate]) -> TuneResult:
-        picks = [c for place, c in enumerate(self._waiting) if place < k or c in incumbents]
+    def guided(
+        self, forecast: Forecast, k: int | None, incumbents: Collection[Candidate]
+    ) -> TuneResult:
+        """With no `k`, it times as many as could still win."""
+        leading = set(self._waiting[:k] if k else forecast.contenders({}, self._waiting))
+        picks, count = [c for c in self._waiting if c in leading or c in incumbents], len(leading)
         with self._resources:
             self._admit(picks)
             # Each failure pulls in the next candidate, so long as the model has some credit.
-            while 0 < len(self._healthy) < k and self._waiting:
-                self._admit(self._waiting[: k - len(self._healthy)])
-            if self._time():
-                return self._result("guided" if self._waiting else "full")
-            note = f"all of the model's top {len(picks)} failed, so every candidate was tried"
-            return replace(self.full(), note=note if picks else None)
+            while 0 < len(self._healthy) < count and self._waiting:
+                self._admit(self._waiting[: count - len(self._healthy)])
+            if not self._time():
+                note = f"all of the model's top {len(picks)} failed, so every candidate was tried"
+                return replace(self.full(), note=note if picks else None)
+            while not (surprise := forecast.contradiction(self._times)) and not k:
+                if not self._race(forecast.contenders(self._times, self._waiting)):
+                    break
+            did = self._widen(forecast) if surprise and self._waiting else None
+            result = self._result("guided" if self._waiting else "full")
+            return replace(result, note=did and f"{surprise}, so {did}")
+
+    def _widen(self, forecast: Forecast) -> str:
+        """Searches as much further as a sample of the rest calls for, and says what it did."""
+        best_us, probes = min(self._times.values()), forecast.probes(self._waiting)
+        self._race(probes)
+        if not forecast.analytical_order_holds(self._times):
+            self._race(self._waiting)
+            return "others were sampled; they did not follow the model, so all were timed"
+        if min(self._times.values()) > best_us / _CLEAR_LEAD:
+            return f"{len(probes)} others were sampled; none was clearly faster"
+        self._race([c for c in forecast.shortlist() if c in self._waiting])
+        return "others were sampled; one was faster, so the whole shortlist was timed"
+
+    def _race(self, newcomers: Sequence[Candidate]) -> bool:
+        """Times them beside the leader, since the clock may have drifted. False if none came."""
+        self._admit(newcomers)
+        if self._healthy:
+            self._healthy.append(min(times := self._times, key=times.__getitem__))
+            self._time()
+        return bool(newcomers)
+
+    @property
+    def _times(self) -> dict[Candidate, float]:
+        return {c: trial.time_us for c, trial in self._trials.items() if trial.time_us}
 
     def full(self) -> TuneResult:
         with self._resources:
@@ -62,7 +101,7 @@ class Search:
             self._testbed = self._resources.enter_context(self._runtime.testbed(self._problem))
         for candidate in candidates:
             if failure := failures.get(candidate) or self._testbed.check(candidate):
-                self._trials.append(Trial(candidate, failure.status, reason=failure.reason))
+                self._trials[candidate] = Trial(candidate, failure.status, reason=failure.reason)
             else:
                 self._healthy.append(candidate)
 
@@ -70,13 +109,16 @@ class Search:
         """Times those that passed, together, and says whether any gave a time."""
         healthy, self._healthy = self._healthy, []
         trials = time_candidates(self._testbed, healthy) if self._testbed else []
-        self._trials += trials
+        # The leader keeps its earlier time if the timer now gives none.
+        self._trials |= {
+            t.candidate: t for t in trials if t.time_us or t.candidate not in self._trials
+        }
         return any(trial.status is Status.TIMED for trial in trials)
 
     def _result(self, search: str) -> TuneResult:
         predicted = (
             replace(trial, predicted_us=self._solutions[trial.candidate].predicted_us)
-            for trial in self._trials
+            for trial in self._trials.values()
         )
         trials = tuple(sorted(predicted, key=lambda trial: trial.time_us or float("inf")))
         best = trials[0]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import sys
 import threading
 import warnings
 import weakref
@@ -11,20 +9,24 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from tilecast.hardware_models.descriptions import load_hardware
+from tilecast.hardware_models.descriptions import described
 from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning, UnavailableError
 from tilecast.hardware_models.hardware import Hardware
+from tilecast.hardware_models.paths import PathLike
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.gemm import Gemm
 from tilecast.lookup import Known, Lookup, checked_k
+from tilecast.predictor.rankers import Rankers
 from tilecast.predictor.solution import Solution
-from tilecast.results import TuneResult, TuningError
+from tilecast.predictor.suitability import ModelChoice, chosen_model, given_model, warn_if_unsuited
 
 if TYPE_CHECKING:
     from tilecast.bench.runtime import Runtime
+    from tilecast.doubt import Forecast
+    from tilecast.predictor.model import Model
     from tilecast.records import Records
+    from tilecast.results import Refinement, TuneResult
 
-PathLike = str | os.PathLike[str]
 MODES = ("guided", "full", "predict")
 
 
@@ -33,7 +35,8 @@ class Selector(Lookup):
 
     `Selector("h100")` ranks for a described device, which need not be present. `hardware` is
     a name, the path of a TOML description, or a `Hardware`. `cus` is a budget of compute
-    units, 0 for all. `candidates` narrows the catalogue. To tune and run, use `for_device`.
+    units, 0 for all. `candidates` narrows the catalogue. `model` is a file, a `Model`, "none"
+    for the analytical model, or None for the shipped one. To tune and run, use `for_device`.
     """
 
     def __init__(
@@ -42,11 +45,14 @@ class Selector(Lookup):
         *,
         cus: int = 0,
         candidates: Iterable[Candidate] | None = None,
+        model: ModelChoice = None,
     ) -> None:
-        super().__init__(_described(hardware).with_budget(cus), candidates)
+        whole = described(hardware)
+        super().__init__(whole.with_budget(cus), chosen_model(model, whole), candidates)
         self._runtime: Runtime | None = None
         self._records: Records | None = None
         self._device_lock = threading.RLock()
+        self._refit_lock = threading.Lock()
 
     @classmethod
     def for_device(
@@ -57,20 +63,23 @@ class Selector(Lookup):
         *,
         hardware: PathLike | Hardware | None = None,
         candidates: Iterable[Candidate] | None = None,
+        model: ModelChoice = None,
     ) -> Self:
         """A selector that can tune and run, on `auto`, `cpu`, `cuda:N` or `replay:TABLE`.
 
         `store` is a folder: None for the user's default, False to keep results in memory.
         `frozen` is a read-only file of winners that lies under the store. `hardware` takes
-        the place of the detected description.
+        the place of the detected description. With no `model`, it is the store's refined one,
+        or else the shipped one.
         """
         from tilecast.devices import open_runtime
         from tilecast.settings import Settings
 
         settings = Settings.from_environment()
-        description = None if hardware is None else _described(hardware)
+        description = None if hardware is None else described(hardware)
         runtime = open_runtime(device, description, settings)
-        return cls._over(runtime, settings.store if store is None else store, frozen, candidates)
+        folder = settings.store if store is None else store
+        return cls._over(runtime, folder, frozen, candidates, model)
 
     @classmethod
     def _over(
@@ -79,26 +88,45 @@ class Selector(Lookup):
         store: PathLike | Literal[False] = False,
         frozen: PathLike | None = None,
         candidates: Iterable[Candidate] | None = None,
+        model: ModelChoice = None,
     ) -> Self:
         from tilecast.records import Records
 
-        selector = cls(runtime.hardware, candidates=candidates)
+        hardware = runtime.hardware
+        selector = cls(hardware, candidates=candidates, model="none")
         selector._runtime = runtime
-        selector._records = Records(runtime, store, frozen, selector._chosen)
+        records = selector._records = Records(runtime, store, frozen, selector._chosen)
+        pinned = records.shelf.default_model(hardware) if model is None else given_model(model)
+        if pinned.encoding:
+            raise InvalidInputError(
+                f"the model {pinned.id} knows its kernel only from a table, so it cannot tune or "
+                "run it; rank with Selector(hardware, model=...) or `tilecast predict`"
+            )
+        warn_if_unsuited(pinned, hardware, records.provenance if runtime.is_real else None)
+        selector._pin(pinned)
         # At exit the driver frees everything itself, and faster.
-        weakref.finalize(selector, _close, runtime, selector._records).atexit = False
+        weakref.finalize(selector, _close, runtime, records).atexit = False
         return selector
 
     def tune(
-        self, problem: Gemm, k: int = 5, mode: str = "guided", *, refresh: bool = False
+        self,
+        problem: Gemm,
+        k: int | Literal["auto"] = 5,
+        mode: str = "guided",
+        *,
+        refresh: bool = False,
     ) -> TuneResult:
         """The best kernel, from the store if it has one.
 
         Otherwise `guided` times the model's top `k`, `full` times every candidate, and
-        `predict` times none. `full` accepts only a full search's result from the store.
+        `predict` times none. `full` accepts only a full search's result from the store. With
+        `k="auto"`, as many are timed as could still win. A guided search widens when its
+        measurements contradict the model.
         `refresh` measures again, with the stored winner in the race.
         """
-        problem, k = self._settled(problem), checked_k(k)
+        from tilecast.results import TuneResult
+
+        problem, count = self._gemm(problem), None if k == "auto" else checked_k(k)
         if mode not in MODES:
             raise InvalidInputError(f"unknown mode {mode!r}; use one of {', '.join(MODES)}")
         if refresh and mode == "predict":
@@ -118,17 +146,32 @@ class Selector(Lookup):
             if known and self._settles(problem, known, mode):
                 result = TuneResult(self._known_solution(problem, known), "stored")
             else:
-                result = self._measure(problem, k, mode)
+                result = self._measure(problem, count, mode)
             if result.winner not in best:
                 self._forget_answers(problem)
             return result
+
+    def refine(self) -> Refinement:
+        """Refits the model to the store's trials on this device, which takes some seconds.
+
+        The refit is adopted, by this selector and for later ones on the store, only if it is
+        better on held-out problems. Stored and frozen winners stay as they are.
+        """
+        from tilecast.refinement import refine
+
+        _, records = self._device()
+        with self._refit_lock:
+            outcome = refine(records.measurements(), self.hardware, self.model, records.shelf)
+            if outcome.adopted:
+                self._pin(outcome.model)
+        return outcome
 
     def run(self, problem: Gemm, *, a: object = None, b: object = None, c: Any = None) -> Any:
         """Computes into `c` with the stored or predicted best kernel, and returns `c` when done.
 
         Operands are numpy, DLPack or device arrays, shaped as `layout` stores them.
         """
-        problem, (runtime, _) = self._settled(problem), self._device()
+        problem, (runtime, _) = self._gemm(problem), self._device()
         reason = "no candidate applies"
         with self._device_lock:
             for solution in self._preferences(problem):
@@ -139,6 +182,8 @@ class Selector(Lookup):
                     _warn(f"{problem} runs on the slow last-resort kernel; tune it first")
                 runtime.run(problem, solution.candidate, {"a": a, "b": b, "c": c})
                 return c
+        from tilecast.results import TuningError
+
         raise TuningError(f"cannot run {problem}: {reason}")
 
     def close(self) -> None:
@@ -154,8 +199,15 @@ class Selector(Lookup):
         self.close()
 
     def __repr__(self) -> str:
-        model = "analytical model" if self.hardware.speeds else "no model"
+        model = f"{self.model.id} model" if self.hardware.speeds else "no model"
         return f"<Selector for {self.hardware.name}: {model}, {len(self.candidates)} candidates>"
+
+    def _refit_is_due(self) -> bool:
+        return bool(self.hardware.speeds) and self._device()[1].refit_is_due()
+
+    def _pin(self, model: Model) -> None:
+        # The whole catalogue, so that a stored result means the same under any model.
+        self._use(Rankers(self.hardware, model, self._chosen, whole_catalogue=True))
 
     def _device(self) -> tuple[Runtime, Records]:
         if self._runtime is None or self._records is None:
@@ -182,31 +234,34 @@ class Selector(Lookup):
         yield from self.find_top_solutions(problem, 1)
         yield from self.find_all_solutions(problem)
 
-    def _measure(self, problem: Gemm, k: int, mode: str) -> TuneResult:
+    def _measure(self, problem: Gemm, k: int | None, mode: str) -> TuneResult:
         from tilecast.search import Search, unbuildable_family
 
         runtime, records = self._device()
-        ranked = self._ranked(problem, sys.maxsize, unranked=True)
-        if not ranked:
-            raise InvalidInputError(f"no candidate applies to {problem}; `explain` says why")
+        ranked = self._applicable(problem)
         search = Search(runtime, problem, ranked)
         if mode == "full" or not self.hardware.speeds:
             result = replace(search.full(), note=self._why_no_model())
         else:
-            result = search.guided(k, records.incumbents(problem))
+            result = search.guided(self._forecast(problem, ranked), k, records.incumbents(problem))
         if failed := unbuildable_family(result.trials):
             _warn(f"no {failed.kernel} kernel builds, so nothing is stored; mend: {failed.reason}")
         else:
             records.save(problem, result)
         return result
 
+    def _forecast(self, problem: Gemm, ranked: list[Solution]) -> Forecast:
+        from tilecast.doubt import Forecast
+
+        ranker = self._ranker(problem)
+        cost = ranker.cost(problem)
+        assert cost
+        analytical = dict(zip(ranker.candidates, cost.total_us.tolist(), strict=True))
+        return Forecast(ranked, analytical, ranker.order_share(ranked[0].uncertainty or 0))
+
 
 def _warn(message: str) -> None:
     warnings.warn(message, TilecastWarning, stacklevel=3)
-
-
-def _described(hardware: PathLike | Hardware) -> Hardware:
-    return hardware if isinstance(hardware, Hardware) else load_hardware(hardware)
 
 
 def _close(runtime: Runtime, records: Records) -> None:

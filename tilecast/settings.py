@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import platformdirs
 
-from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.hardware_models.paths import user_path
 
 
 class Settings(NamedTuple):
@@ -22,9 +22,3 @@ class Settings(NamedTuple):
         cache = os.environ.get("TILECAST_CACHE") or platformdirs.user_cache_dir("tilecast")
         compiler = os.environ.get("CC", "").strip() or "cc"
         return cls(user_path(store, "the store"), user_path(cache, "the cache"), compiler)
-
-
-def user_path(path: object, what: str) -> Path:
-    if not isinstance(path, str | os.PathLike) or path == "":
-        raise InvalidInputError(f"{what} is {path!r}; give a path, or leave it out")
-    return Path(os.path.expanduser(path))

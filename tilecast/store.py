@@ -40,6 +40,21 @@ _WINNERS = """
            search, created_utc, kernel, config, time_us, samples
     FROM searches JOIN trials ON search_id = id AND place = 0
     WHERE typeof(time_us) = 'real' AND time_us > 0"""
+_UNDER = "device = ? AND compute_units = ? AND compiler = ? AND timing = ? AND kernels = ?"
+_TIMED_TRIALS = f"""
+    SELECT problem, kernel, config, time_us FROM searches JOIN trials ON search_id = id
+    WHERE {_UNDER} AND status = 'timed' AND typeof(time_us) = 'real'
+        AND time_us BETWEEN 1e-6 AND 1e15"""
+
+
+class Conditions(NamedTuple):
+    """Times that share all of this can be compared, and trained on together."""
+
+    device: str
+    compute_units: int
+    compiler: str
+    timing: str
+    kernels: str
 
 
 class Key(NamedTuple):
@@ -59,6 +74,10 @@ class Key(NamedTuple):
     def question(self) -> tuple[object, ...]:
         """What was asked, leaving out what an upgrade changes."""
         return self[:4]
+
+    @property
+    def conditions(self) -> Conditions:
+        return Conditions(*self[1:3], *self[4:])
 
 
 class Winner(NamedTuple):
@@ -88,6 +107,16 @@ class Store:
             " AND problem = ? AND device = ? AND compute_units = ? AND chosen = ?" if key else ""
         )
         query, values = f"{_WINNERS}{where} ORDER BY id DESC", key.question if key else ()
+        return [winner for row in self._rows(query, values) if (winner := _winner(row))]
+
+    def timed_trials(self, conditions: Conditions) -> list[tuple[str, str, str, float]]:
+        """Each one's problem, kernel, config and time."""
+        return self._rows(_TIMED_TRIALS, conditions)
+
+    def problem_count(self, conditions: Conditions) -> int:
+        return len(self._rows(f"SELECT DISTINCT problem FROM searches WHERE {_UNDER}", conditions))
+
+    def _rows(self, query: str, values: Sequence[object]) -> list[Any]:
         rows: list[Any] = []
 
         def read(database: sqlite3.Connection) -> None:
@@ -99,7 +128,7 @@ class Store:
             # Reading alone never creates a store.
             if self._disk or (self._path and os.path.exists(self._path)):
                 self._on_disk(read, "its results are not used")
-        return [winner for row in rows if (winner := _winner(row))]
+        return rows
 
     def add(self, key: Key, search: str, trials: Sequence[Trial]) -> None:
         """`trials` begins with the winner. Their predicted times are not stored."""

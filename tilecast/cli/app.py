@@ -1,21 +1,26 @@
-"""The commands and their options."""
+"""The command line, and its commands that rank and tune."""
 
 from __future__ import annotations
 
-import contextlib
-import json
 import re
 import sys
 import warnings
-from collections.abc import Callable
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, Literal, NoReturn
 
 import typer
 
 import tilecast
 from tilecast import Gemm, InvalidInputError, Selector, TilecastError, UnavailableError
-from tilecast.cli import documents, text
-from tilecast.cli.documents import Document
+from tilecast.cli import documents, learning, text
+from tilecast.cli.options import (
+    AsJson,
+    Device,
+    ModelFile,
+    Override,
+    named_or_present,
+    present_devices,
+)
+from tilecast.cli.output import emit, say, working
 
 app = typer.Typer(add_completion=False, help=tilecast.__doc__, rich_markup_mode=None)
 store_app = typer.Typer(help="Look at the stored results, or freeze them for deployment.")
@@ -32,7 +37,6 @@ Beta = Annotated[float, typer.Option(help="Adds this much of the old C.")]
 StoreFolder = Annotated[
     str | None, typer.Option("--store", metavar="DIR", help="Default: TILECAST_STORE, or yours.")
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 # So that a negative size reaches our own message, and is not taken for an option.
 _TAKES_SHAPE = {"ignore_unknown_options": True, "allow_extra_args": True}
 
@@ -68,6 +72,7 @@ def rank(
     alpha: Alpha = 1.0,
     beta: Beta = 0.0,
     cus: Annotated[int, typer.Option(help="A budget of compute units; 0 means all.")] = 0,
+    model: ModelFile = None,
     explain: Annotated[
         bool, typer.Option("--explain", help="Show the model's terms and each rejection.")
     ] = False,
@@ -75,16 +80,19 @@ def rank(
 ) -> None:
     """Rank the kernels for a problem, with no device."""
     problem = Gemm(*_sizes(shape, context.args), dtype, layout, batch, alpha, beta)
-    selector = Selector(hardware or next(iter(_present_devices().values())), cus=cus)
-    _emit(documents.ranking(selector, problem, k, explain), text.ranking, as_json)
+    selector = Selector(named_or_present(hardware), cus=cus, model=model)
+    emit(documents.ranking(selector, problem, k, explain), text.ranking, as_json)
 
 
 @app.command(context_settings=_TAKES_SHAPE)
 def tune(
     context: typer.Context,
     shape: Shape,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda:N or replay:TABLE.")] = "auto",
-    k: Annotated[int, typer.Option("-k", help="How many to time in guided mode.")] = 5,
+    device: Device = "auto",
+    k: Annotated[
+        str,
+        typer.Option("-k", metavar="N|auto", help="How many to time; auto: all that could win."),
+    ] = "5",
     mode: Annotated[str, typer.Option(help="guided, full or predict.")] = "guided",
     dtype: Dtype = None,
     layout: Layout = "NT",
@@ -98,18 +106,29 @@ def tune(
     refresh: Annotated[
         bool, typer.Option("--refresh", help="Measure again, even if the store has an answer.")
     ] = False,
-    hardware: Annotated[
-        str | None, typer.Option(help="A description to use in place of the detected one.")
-    ] = None,
+    hardware: Override = None,
+    model: ModelFile = None,
+    refine: Annotated[
+        bool,
+        typer.Option(envvar="TILECAST_REFINE", help="Refit the model once enough trials are new."),
+    ] = True,
     as_json: AsJson = False,
 ) -> None:
     """Time the model's top k on a device, and keep the winner."""
     problem = Gemm(*_sizes(shape, context.args), dtype, layout, batch, alpha, beta)
-    # Triton prints its compiler's errors, and stdout is for the result alone.
-    with contextlib.redirect_stdout(sys.stderr), text.progress(f"Tuning {problem}"):
-        selector = Selector.for_device(device, store, frozen, hardware=hardware)
-        result = selector.tune(problem, k, mode, refresh=refresh)
-    _emit(documents.tuning(selector, result, device), text.tuning, as_json)
+    with working(f"Tuning {problem}"):
+        selector = Selector.for_device(device, store, frozen, hardware=hardware, model=model)
+        document = documents.tuning(
+            selector, selector.tune(problem, _count(k), mode, refresh=refresh)
+        )
+    if refine and model is None and document["source"] == "measured" and selector._refit_is_due():
+        with working("Refining the model on the store's trials"):
+            document["refinement"] = documents.refinement(selector.refine())
+    emit(document, text.tuning, as_json)
+
+
+for _command in (learning.sweep, learning.train, learning.predict, learning.evaluate):
+    app.command()(_command)
 
 
 @app.command("hardware")
@@ -121,15 +140,15 @@ def list_hardware(
 ) -> None:
     """List the described GPUs, and the devices that are present."""
     if name:
-        _emit(documents.figures(tilecast.load_hardware(name)), text.figures, as_json)
+        emit(documents.figures(tilecast.load_hardware(name)), text.figures, as_json)
     else:
-        _emit(documents.devices(_present_devices()), text.devices, as_json)
+        emit(documents.devices(present_devices()), text.devices, as_json)
 
 
 @store_app.command("list")
 def list_store(store: StoreFolder = None, as_json: AsJson = False) -> None:
     """List the latest winner for each problem and device."""
-    _emit(documents.stored(store), text.stored, as_json)
+    emit(documents.stored(store), text.stored, as_json)
 
 
 @store_app.command()
@@ -139,13 +158,15 @@ def freeze(
     as_json: AsJson = False,
 ) -> None:
     """Write the winners to a file for `tune --frozen`, keeping the file's other entries."""
-    _emit(documents.freeze(store, output), text.frozen, as_json)
+    emit(documents.freeze(store, output), text.frozen, as_json)
 
 
-def _present_devices() -> dict[str, tilecast.Hardware]:
-    from tilecast.devices import present_devices
-
-    return present_devices()
+def _count(k: str) -> int | Literal["auto"]:
+    if k.strip().lower() == "auto":
+        return "auto"
+    if not re.fullmatch(r"\s*[-+]?[0-9]{1,99}\s*", k):
+        raise InvalidInputError(f"k is {k[:60]!r}; ask for a whole number of 1 or more, or auto")
+    return int(k)
 
 
 def _sizes(shape: str, extra: list[str]) -> tuple[int, int, int]:
@@ -159,19 +180,8 @@ def _sizes(shape: str, extra: list[str]) -> tuple[int, int, int]:
     return m, n, k
 
 
-def _emit(document: Document, render: Callable[[Document], str], as_json: bool) -> None:
-    output = json.dumps(document, indent=2) if as_json else render(document)
-    # A name from a user's file may not fit the terminal's encoding.
-    encoding = sys.stdout.encoding or "utf-8"
-    print(output.encode(encoding, "backslashreplace").decode(encoding))
-
-
-def _say(kind: str, message: object) -> None:
-    print(f"tilecast: {kind}: {' '.join(str(message).splitlines())}", file=sys.stderr)
-
-
 def _show_warning(message: object, *_: Any, **__: Any) -> None:
-    _say("warning", message)
+    say("warning", message)
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
@@ -181,15 +191,15 @@ def main(arguments: list[str] | None = None) -> NoReturn:
             warnings.showwarning = _show_warning
             status = app(arguments, prog_name="tilecast", standalone_mode=False)
     except TilecastError as error:
-        _say("error", error)
+        say("error", error)
         status = 2 if isinstance(error, InvalidInputError | UnavailableError) else 1
     except MemoryError:
-        _say("error", "out of memory; close other programs, or use a smaller problem")
+        say("error", "out of memory; close other programs, or use a smaller problem")
         status = 1
     except Exception as error:
         # A usage error. Its class is click's or typer's own copy, depending on the version.
         if not hasattr(error, "format_message"):
             raise
-        _say("error", f"{error.format_message().rstrip('.')}; see --help")
+        say("error", f"{error.format_message().rstrip('.')}; see --help")
         status = 2
     sys.exit(status or 0)

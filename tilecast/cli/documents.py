@@ -5,15 +5,21 @@ from __future__ import annotations
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilecast import Explanation, Gemm, Hardware, InvalidInputError, Selector, Solution, TuneResult
 from tilecast.frozen import entry, latest, write_frozen
 from tilecast.hardware_models.descriptions import described_names, load_hardware
+from tilecast.hardware_models.paths import user_path
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.gemm import with_dtype
-from tilecast.settings import Settings, user_path
+from tilecast.settings import Settings
 from tilecast.store import Store, Winner
+
+if TYPE_CHECKING:
+    from tilecast.learning.training import Training
+    from tilecast.predictor.evaluation import Evaluation
+    from tilecast.results import Refinement
 
 Document = dict[str, Any]
 
@@ -23,6 +29,7 @@ def ranking(selector: Selector, problem: Gemm, k: int, explain: bool) -> Documen
     document: Document = {
         "problem": _problem(with_dtype(problem, selector.hardware.default_dtype)),
         "hardware": _summary(selector.hardware),
+        "model": selector.model.id if selector.hardware.speeds else None,
         "solutions": [_solution(solution) for solution in top],
         "exhausted": top.exhausted,
         "note": top.note,
@@ -40,23 +47,56 @@ def ranking(selector: Selector, problem: Gemm, k: int, explain: bool) -> Documen
     return document
 
 
-def tuning(selector: Selector, result: TuneResult, device: str) -> Document:
+def tuning(selector: Selector, result: TuneResult) -> Document:
     return {
         "problem": _problem(result.winner.problem),
         "hardware": _summary(selector.hardware),
-        "replayed": device.strip().lower().startswith("replay:"),
+        "model": selector.model.id if selector.hardware.speeds else None,
+        "replayed": not selector._device()[0].is_real,
         "winner": _solution(result.winner) | {"time_us": result.winner.time_us},
         "source": result.source,
         "search": result.search,
         "note": result.note,
         "compile_s": result.compile_s,
         "measure_s": result.measure_s,
+        "refinement": None,
         "trials": [
             _candidate(trial.candidate)
             | {"status": trial.status.value, "time_us": trial.time_us, "samples": trial.samples}
             | {"predicted_us": trial.predicted_us, "reason": trial.reason}
             for trial in result.trials
         ],
+    }
+
+
+def refinement(outcome: Refinement | Training) -> Document:
+    return {
+        "adopted": outcome.adopted,
+        "model": outcome.model.id,
+        "reason": outcome.reason,
+        "problems": outcome.problems,
+        "before": outcome.before and outcome.before._asdict(),
+        "after": outcome.after and outcome.after._asdict(),
+    }
+
+
+def training(outcome: Training, path: str | None) -> Document:
+    return {"path": path, "rows": outcome.rows, "left_out": outcome.left_out} | refinement(outcome)
+
+
+def evaluation(result: Evaluation, report: str | None) -> Document:
+    from tilecast.learning.scorecard import WORST_SHOWN
+
+    return {
+        "model": result.model,
+        "problems": len(result.problems),
+        "method": result.method,
+        "rankings": {name: each._asdict() for name, each in result.rankings.items()},
+        "worst": [
+            {"problem": each.name, "efficiency": dict(enumerate(each.outcome.efficiencies, 1))}
+            for each in result.problems[:WORST_SHOWN]
+        ],
+        "report": report,
     }
 
 
@@ -115,6 +155,7 @@ def _candidate(candidate: Candidate) -> Document:
 def _solution(solution: Solution) -> Document:
     return _candidate(solution.candidate) | {
         "predicted_us": solution.predicted_us,
+        "uncertainty": solution.uncertainty,
         "shared_bytes": solution.shared_bytes,
         "workspace_bytes": solution.workspace_bytes,
         "source": solution.source,
@@ -124,6 +165,7 @@ def _solution(solution: Solution) -> Document:
 def _reasons(explanation: Explanation) -> Document:
     return {
         "terms_us": explanation.terms_us,
+        "correction": explanation.correction,
         "bottleneck": explanation.bottleneck,
         "schedule": explanation.schedule,
     }

@@ -2,26 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
 from collections import Counter
 from collections.abc import Sequence
 
 from tabulate import tabulate
 
 from tilecast import Gemm
+from tilecast.cli import learning_text
 from tilecast.cli.documents import Document
 
 _MOST_TRIALS_SHOWN = 12
 _SHORT_KNOBS = {"num_warps": "warps", "num_stages": "stages", "group_m": "group"}
-
-
-def progress(message: str) -> contextlib.AbstractContextManager[object]:
-    if not sys.stderr.isatty():
-        return contextlib.nullcontext()
-    from rich.console import Console
-
-    return Console(stderr=True).status(message)
 
 
 def ranking(document: Document) -> str:
@@ -30,10 +21,10 @@ def ranking(document: Document) -> str:
     if "considered" in document:
         parts.append(_rejections(document["considered"]))
     rows = [
-        [place, each["kernel"], _config(each), each["predicted_us"], each["shared_bytes"] / 1024]
-        for place, each in enumerate(solutions, 1)
+        [at, e["kernel"], _config(e), e["predicted_us"], _doubt(e), e["shared_bytes"] / 1024]
+        for at, e in enumerate(solutions, 1)
     ]
-    parts.append(_table(rows, ["#", "kernel", "config", "predicted us", "shared KiB"]))
+    parts.append(_table(rows, ["#", "kernel", "config", "predicted us", "+-", "shared KiB"]))
     if solutions and solutions[0].get("terms_us"):
         parts.append(_terms(solutions))
     if document["note"]:
@@ -41,6 +32,10 @@ def ranking(document: Document) -> str:
     elif document["exhausted"]:
         parts.append("No other candidate applies." if solutions else "No candidate applies.")
     return _join(parts)
+
+
+def _doubt(solution: Document) -> str:
+    return f"{solution['uncertainty']:.0%}" if solution["uncertainty"] else ""
 
 
 def _rejections(considered: Sequence[Document]) -> str:
@@ -56,6 +51,7 @@ def _terms(solutions: Sequence[Document]) -> str:
         for part, unit in (("terms_us", " (us)"), ("schedule", ""))
         for name in solutions[0][part]
     ]
+    rows.append(["learned correction", *(f"x{each['correction']:.2f}" for each in solutions)])
     rows.append(["bottleneck", *(each["bottleneck"] for each in solutions)])
     places = [f"#{place}" for place in range(1, len(solutions) + 1)]
     alignment = ["left", *["right"] * len(places)]
@@ -75,6 +71,8 @@ def tuning(document: Document) -> str:
     lines = [f"Winner: {winner['kernel']} {_config(winner)}".rstrip(), _provenance(document)]
     if document["note"]:
         lines.append(f"Note: {document['note']}.")
+    if document["refinement"]:
+        lines.append(learning_text.refinement(document["refinement"]))
     return _join([_heading(document), table, "\n".join(lines)])
 
 
@@ -154,7 +152,9 @@ def _gemm(document: Document) -> Gemm:
 
 def _heading(document: Document) -> str:
     hardware = document["hardware"]
-    return f"{_gemm(document)} on {hardware['product']}, {hardware['compute_units']} compute units"
+    device = f"{hardware['product']}, {hardware['compute_units']} compute units"
+    model = f"; model {document['model']}" if document["model"] else ""
+    return f"{_gemm(document)} on {device}{model}"
 
 
 def _config(entry: Document) -> str:

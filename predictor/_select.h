@@ -1,0 +1,117 @@
+/* Finding the fastest few of many candidates, and which candidates apply. */
+#include <stdlib.h>
+#include <string.h>
+
+/* The integer columns, in the order that Ranker passes them. */
+typedef struct {
+    int64_t block_m, block_n, block_k, split_k, least_m, least_n, least_k;
+    int64_t scratch_bytes, offered, tie_rank[2];
+} Rule;
+
+typedef struct {
+    long long partial_sum_bytes, max_workspace_bytes, max_grid_blocks;
+} Limits;
+
+/* Picks are ordered by `key`: the bits of a positive time, which sort as it does, and a rank. */
+typedef struct {
+    int64_t key;
+    int32_t row;
+    float uncertainty;
+} Pick;
+
+INLINE int32_t bits_of(float x) {
+    int32_t bits;
+    return memcpy(&bits, &x, sizeof x), bits;
+}
+INLINE float float_of(int32_t bits) {
+    float x;
+    return memcpy(&x, &bits, sizeof x), x;
+}
+INLINE int64_t key_of(float time, int64_t rank) { return (int64_t)bits_of(time) << 32 | rank; }
+INLINE float time_of(Pick pick) { return float_of((int32_t)(pick.key >> 32)); }
+INLINE int64_t ceil_div(int64_t x, int64_t y) { return (x + y - 1) / y; }
+
+/* problem_conditions in applicability.py. It is exact, so it runs in integers, and only for
+ * the few candidates whose time would earn them a place. */
+INLINE int applies(const Limits *limits, const Rule *rule, const Problem *p) {
+    if (!rule->offered) return 0;
+    if (p->m < rule->least_m || p->n < rule->least_n || p->k < rule->least_k) return 0;
+    int64_t splits = rule->split_k, workspace = rule->scratch_bytes;
+    /* With this many steps every split has work, and the divisions can be spared. */
+    if (p->k < splits * (splits - 1) * rule->block_k) {
+        int64_t steps = ceil_div(p->k, rule->block_k);
+        if (splits > ceil_div(steps, ceil_div(steps, splits))) return 0;
+    }
+    workspace += (splits > 1) * splits * limits->partial_sum_bytes * p->batch * p->m * p->n;
+    if (workspace > limits->max_workspace_bytes) return 0;
+    if (p->m * p->n * p->batch <= limits->max_grid_blocks) return 1;
+    int64_t tiles = ceil_div(p->m, rule->block_m) * ceil_div(p->n, rule->block_n) * p->batch;
+    return tiles <= limits->max_grid_blocks;
+}
+
+/* A bound, above `below`, with at least `wanted` times under it and hardly more. Bisection
+ * counts in vectors, where a heap would mispredict a branch at every turn. */
+INLINE int32_t bound_for(const float *times, int32_t count, int32_t wanted, int32_t below) {
+    int32_t above = bits_of(INFINITY), least_bits = above, most_bits = 0;
+    if (wanted >= count) return above;
+    for (int32_t i = 0; i < count; i++) {
+        int32_t bits = bits_of(times[i]);
+        least_bits = bits < least_bits ? bits : least_bits;
+        most_bits = bits > most_bits ? bits : most_bits;
+    }
+    below = below < least_bits ? least_bits - 1 : below;
+    for (above = most_bits; above - below > 1;) {
+        int32_t middle = below + (above - below) / 2, under = 0;
+        for (int32_t i = 0; i < count; i++) under += bits_of(times[i]) <= middle;
+        if (under < wanted) below = middle;
+        else above = middle;
+        if (under >= wanted && under <= wanted + 4) break;
+    }
+    return above;
+}
+
+static int by_key(const void *x, const void *y) {
+    int64_t first = ((const Pick *)x)->key, second = ((const Pick *)y)->key;
+    return (first > second) - (first < second);
+}
+
+#define FEW 96
+INLINE void sort_picks(Pick *picks, int32_t count) {
+    if (count > FEW) return qsort(picks, count, sizeof(Pick), by_key);
+    /* Keys are distinct, so a pick's place is the number of smaller ones. */
+    Pick unsorted[FEW];
+    int64_t keys[FEW + 8];
+    for (int32_t i = 0; i < count; i++) keys[i] = (unsorted[i] = picks[i]).key;
+    for (int32_t i = 0; i < 8; i++) keys[count + i] = INT64_MAX;
+    for (int32_t i = 0; i < count; i++) {
+        int64_t place = 0;
+        for (int32_t j = 0; j < (count + 7) / 8 * 8; j++) place += keys[j] < keys[i];
+        picks[place] = unsorted[i];
+    }
+}
+
+/* Puts the `wanted` fastest that apply into `picks`, in order, and counts them. `picks` and
+ * `rows` have room for every candidate. */
+INLINE int32_t select_fastest(const float *times, const Rule *rules, int32_t count,
+                              const Limits *limits, const Problem *p, int32_t wanted,
+                              int32_t *rows, Pick *picks) {
+    int32_t found = 0, seen = 0, below = -1;
+    /* Each pass makes up for those that did not apply, and asks for more to spare. */
+    for (int64_t spare = 0; found < wanted && below < bits_of(INFINITY); spare = 2 * spare + 4) {
+        int64_t total = (int64_t)seen + wanted - found + spare;
+        int32_t bound = bound_for(times, count, total < count ? (int32_t)total : count, below);
+        int32_t new = 0;
+        for (int32_t i = 0; i < count; i++) {
+            rows[new] = i;
+            new += (uint32_t)(bits_of(times[i]) - below - 1) < (uint32_t)(bound - below);
+        }
+        for (int32_t i = 0; i < new; i++) {
+            const Rule *rule = &rules[rows[i]];
+            picks[found] = (Pick){key_of(times[rows[i]], rule->tie_rank[p->m >= p->n]), rows[i], 0};
+            found += applies(limits, rule, p);
+        }
+        seen += new, below = bound;
+    }
+    sort_picks(picks, found);
+    return found < wanted ? found : wanted;
+}

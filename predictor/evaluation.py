@@ -1,0 +1,158 @@
+"""Scoring rankings against measured times, beside the baselines."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tilecast.hardware_models.hardware import Hardware
+from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.gemm import Gemm
+from tilecast.predictor import baselines
+from tilecast.predictor.calibration import JUDGED_PICKS
+from tilecast.predictor.measurements import Measurements, Problem, Times, folds_of
+from tilecast.predictor.model import ANALYTICAL, Model
+from tilecast.predictor.rankers import Estimate, rank_table
+
+KS = tuple(range(1, 17))
+MODEL, ANALYTICAL_ONLY = "model", "analytical only"
+NEAREST, FIXED, RANDOM = "nearest shape", "best fixed list", "random"
+
+# The baselines learn from the table's other problems, with one fold in this many left out.
+_BASELINE_FOLDS = 5
+
+
+class Pick(NamedTuple):
+    predicted_us: float
+    measured_us: float
+    uncertainty: float
+
+
+class Outcome(NamedTuple):
+    """One ranking of one problem."""
+
+    # At each of `KS`: the best time over the best among that many picks.
+    efficiencies: Sequence[float]
+    # The first few, where the ranking predicts times.
+    picks: Sequence[Pick] = ()
+
+
+class Ranking(NamedTuple):
+    """One way of ranking, over all the problems."""
+
+    # By k: the geometric mean, the 5th percentile and the least.
+    efficiency: dict[int, float]
+    percentile_5: dict[int, float]
+    worst: dict[int, float]
+    # The median of |predicted / measured - 1| over each problem's first eight picks.
+    time_error: float | None
+    # Of those picks, the share that lay within two uncertainties of the prediction.
+    within_2_sigma: float | None
+
+
+class ScoredProblem(NamedTuple):
+    name: str
+    # Its numeric columns.
+    sizes: dict[str, float]
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    # The id of the model, or None where one was trained for each fold.
+    model: str | None
+    # How the scored problems were kept from training.
+    method: str
+    # "model" first, then "analytical only" where there is one, and the baselines.
+    rankings: dict[str, Ranking]
+    # By the model's efficiency at 1, worst first.
+    problems: tuple[ScoredProblem, ...]
+
+
+def model_outcomes(
+    model: Model, hardware: Hardware | None, table: Measurements
+) -> dict[Problem, Outcome]:
+    """A pick that failed is a wasted one. A candidate with no row cannot be picked."""
+    tried = {p: [*times, *table.failures.get(p, ())] for p, times in table.times.items()}
+    return {
+        problem: _predicted_outcome(estimates, table.times[problem])
+        for problem, estimates in rank_table(model, hardware, tried)
+    }
+
+
+def summary(
+    table: Measurements,
+    hardware: Hardware | None,
+    outcomes: Mapping[Problem, Outcome],
+    model: str | None,
+    method: str,
+) -> Evaluation:
+    """`outcomes` are the model's, on those of the table's problems that it never saw."""
+    scored = table.of(outcomes)
+    every: dict[str, Iterable[Outcome]] = {MODEL: outcomes.values()}
+    if table.columns is None:
+        every[ANALYTICAL_ONLY] = model_outcomes(ANALYTICAL, hardware, scored).values()
+    # With one problem, they have no other to learn from.
+    if len(table.times) > 1:
+        every[NEAREST] = _baseline_outcomes(baselines.nearest_shape, table, scored)
+        every[FIXED] = _baseline_outcomes(baselines.fixed_list, table, scored)
+    every[RANDOM] = [
+        Outcome(baselines.random_efficiencies(list(times.values()), KS))
+        for times in scored.times.values()
+    ]
+    problems = (ScoredProblem(table.describe(p), _sizes(table, p), o) for p, o in outcomes.items())
+    return Evaluation(
+        model,
+        method,
+        {name: _ranking(list(each)) for name, each in every.items()},
+        tuple(sorted(problems, key=lambda each: (each.outcome.efficiencies[0], each.name))),
+    )
+
+
+def _efficiencies(order: Sequence[Candidate], times: Mapping[Candidate, float]) -> list[float]:
+    # If every pick fails, the problem counts as left with its slowest candidate.
+    slowest, fastest = max(times.values()), min(times.values())
+    picked = [times.get(candidate, slowest) for candidate in order[: KS[-1]]]
+    return [fastest / min(picked[:k], default=slowest) for k in KS]
+
+
+def _predicted_outcome(ranked: Sequence[Estimate], times: Mapping[Candidate, float]) -> Outcome:
+    leading = (each for each in ranked[:JUDGED_PICKS] if each.candidate in times)
+    picks = [Pick(each.predicted_us, times[each.candidate], each.uncertainty) for each in leading]
+    return Outcome(_efficiencies([each.candidate for each in ranked[: KS[-1]]], times), picks)
+
+
+def _baseline_outcomes(
+    learn: Callable[[Times], baselines.Baseline], table: Measurements, scored: Measurements
+) -> list[Outcome]:
+    outcomes = []
+    for fold in map(set, folds_of(table.times, _BASELINE_FOLDS)):
+        if wanted := [problem for problem in scored.times if problem in fold]:
+            order = learn({p: times for p, times in table.times.items() if p not in fold})
+            for problem in wanted:
+                times = table.times[problem]
+                outcomes.append(Outcome(_efficiencies(order(problem, list(times)), times)))
+    return outcomes
+
+
+def _ranking(outcomes: Sequence[Outcome]) -> Ranking:
+    scores = np.array([outcome.efficiencies for outcome in outcomes])
+    figures = (np.exp(np.log(scores).mean(axis=0)), np.quantile(scores, 0.05, 0), scores.min(0))
+    mean, low, worst = (dict(zip(KS, each.tolist(), strict=True)) for each in figures)
+    if not (picks := [pick for outcome in outcomes for pick in outcome.picks]):
+        return Ranking(mean, low, worst, None, None)
+    predicted, measured, uncertainty = np.array(picks).T
+    time_error = float(np.median(np.abs(predicted / measured - 1)))
+    covered = float(np.mean(np.abs(np.log(measured / predicted)) <= 2 * uncertainty))
+    return Ranking(mean, low, worst, time_error, covered)
+
+
+def _sizes(table: Measurements, problem: Problem) -> dict[str, float]:
+    if isinstance(problem, Gemm):
+        return {"M": problem.m, "N": problem.n, "K": problem.k}
+    values = zip(table.columns or (), problem, strict=True)
+    return {name: v for name, v in values if not isinstance(v, str) and math.isfinite(v)}

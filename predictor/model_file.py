@@ -1,0 +1,179 @@
+"""The model file: a zip of numpy arrays and JSON. Nothing in it is ever executed."""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+import os
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.hardware_models.paths import user_path, write_atomically
+from tilecast.predictor.correction import MOST_MEMBERS, MOST_NETWORKS, WIDTHS
+from tilecast.predictor.features import NAMES
+from tilecast.predictor.model import Failure, Model
+from tilecast.predictor.network import Network, Uncertainty
+from tilecast.predictor.provenance import Provenance
+
+FORMAT = "tilecast-model"
+FORMAT_VERSION = 1
+
+_LAYERS = 3
+_LARGEST_BYTES = 256 << 20
+# Far beyond any fitted value, and small enough that no sum overflows.
+_LARGEST_NUMBER = 1e9
+
+
+def save_model(model: Model, path: str | os.PathLike[str]) -> None:
+    header = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "hardware": model.hardware,
+        **model.provenance._asdict(),
+        "ranks_catalogue": model.ranks_catalogue,
+        "refined": model.refined,
+        "analytical": model.analytical,
+        "features": None if model.encoding else NAMES,
+        "encoding": model.encoding,
+        "failures": model.failures,
+        "uncertainties": [network.uncertainty for network in model.networks],
+    }
+    arrays: dict[str, Any] = {"header": _text(json.dumps(header)), "candidates": _text(model.timed)}
+    for place, network in enumerate(model.networks):
+        arrays |= {
+            f"{place}.{name}": getattr(network, name) for name in ("low", "high", "problems")
+        }
+        for layer in range(_LAYERS):
+            arrays[f"{place}.weights{layer}"] = network.weights[layer]
+            arrays[f"{place}.biases{layer}"] = network.biases[layer]
+    content = io.BytesIO()
+    np.savez_compressed(content, **arrays)
+    write_atomically(user_path(path, "the output"), content.getvalue())
+
+
+def load_model(path: str | os.PathLike[str]) -> Model:
+    """Reads a file from `tilecast train` or `Model.save`."""
+    return read_model(user_path(path, "the model"), thorough=True)
+
+
+def read_model(path: Path, thorough: bool) -> Model:
+    """Unless `thorough`, the list of candidates is left unread until it is needed."""
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise InvalidInputError(f"cannot read {path}: {error.strerror}; check the path") from None
+    try:
+        with file:
+            model = _model(path, _arrays(file))
+        if thorough:
+            _check_candidates(model)
+    except _NewerFormat:
+        raise
+    # A damaged zip or array raises a dozen unrelated types.
+    except Exception as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error) or repr(error)
+        raise InvalidInputError(
+            f"{path} is damaged, or is no tilecast model ({cause}); make one with `tilecast train`"
+        ) from None
+    return model
+
+
+class _NewerFormat(InvalidInputError):
+    pass
+
+
+def _text(text: str) -> Any:
+    return np.frombuffer(text.encode(), np.uint8)
+
+
+def _arrays(file: Any) -> dict[str, Any]:
+    with zipfile.ZipFile(file) as archive:
+        _require(sum(e.file_size for e in archive.infolist()) <= _LARGEST_BYTES, "it is too large")
+        return {
+            name.removesuffix(".npy"): np.load(io.BytesIO(archive.read(name)), allow_pickle=False)
+            for name in archive.namelist()
+        }
+
+
+def _model(path: Path, arrays: dict[str, Any]) -> Model:
+    header = json.loads(arrays["header"].tobytes())
+    _require(header["format"] == FORMAT, "it has another format's name")
+    if (version := header["format_version"]) != FORMAT_VERSION:
+        raise _NewerFormat(
+            f"{path} has format {version!r} and this tilecast reads {FORMAT_VERSION}; "
+            "upgrade tilecast"
+        )
+    model = Model(
+        hardware=str(header["hardware"]),
+        provenance=Provenance(*(str(header[name]) for name in Provenance._fields)),
+        networks=tuple(_network(arrays, *entry) for entry in enumerate(header["uncertainties"])),
+        timed=arrays["candidates"].tobytes().decode(),
+        ranks_catalogue=bool(header["ranks_catalogue"]),
+        refined=bool(header["refined"]),
+        analytical=float(header["analytical"]),
+        encoding=header["encoding"] and _encoding(*header["encoding"]),
+        failures=tuple(Failure(tuple(v), int(c), value) for v, c, value in header["failures"]),
+    )
+    if model.encoding is None:
+        _require(header["features"] == list(NAMES), "its features are unknown")
+        _require(len(model.networks) <= MOST_NETWORKS, "it has too many networks")
+        for network in model.networks:
+            _require(network.widths == WIDTHS and network.members <= MOST_MEMBERS, "a wrong shape")
+    return model
+
+
+def _network(arrays: dict[str, Any], place: int, uncertainty: list[float]) -> Network:
+    def numbers(name: str) -> Any:
+        array = arrays[f"{place}.{name}"].astype(np.float32)
+        _require(bool((np.abs(array) < _LARGEST_NUMBER).all()), f"{name} has a wild number")
+        return array
+
+    network = Network(
+        tuple(numbers(f"weights{layer}") for layer in range(_LAYERS)),
+        tuple(numbers(f"biases{layer}") for layer in range(_LAYERS)),
+        numbers("low"),
+        numbers("high"),
+        arrays[f"{place}.problems"].astype(np.int64).ravel(),
+        Uncertainty(*map(float, uncertainty)),
+    )
+    members, widths = network.members, network.widths
+    shapes = [array.shape for array in (*network.weights, *network.biases, *network[2:4])]
+    expected: list[tuple[int, ...]] = [(members, *widths[at : at + 2]) for at in range(_LAYERS)]
+    expected += [(members, width) for width in widths[1:]] + [widths[:1]] * 2
+    _require(shapes == expected and members > 0 and widths[-1] == 1, "its layers do not fit")
+    _require(bool((network.low <= network.high).all()), "a range is empty")
+    _require(all(0 <= each < math.inf for each in network.uncertainty), "a wild uncertainty")
+    return network
+
+
+def _encoding(problem: Any, knobs: Any, compute_units: int, grids: Any) -> Any:
+    from tilecast.predictor.foreign_features import Column, Encoding, Grid
+
+    def columns(entries: Any) -> tuple[Column, ...]:
+        return tuple(Column(str(name), *map(tuple, parts)) for name, *parts in entries)
+
+    guesses = (Grid(tuple(s), tuple(map(tuple, tiled)), tuple(k)) for s, tiled, k in grids)
+    return Encoding(columns(problem), columns(knobs), int(compute_units), tuple(guesses))
+
+
+def _check_candidates(model: Model) -> None:
+    candidates = model._candidates[None]
+    if model.encoding is None:
+        settings = (value for candidate in candidates for value in candidate.values)
+        _require(all(type(v) is int and 0 < v < 10**15 for v in settings), "a knob is no count")
+        return
+    from tilecast.predictor.foreign_ranker import ForeignRanker
+
+    # One lookup shows that the encoding and the networks belong together.
+    problem: list[Any] = [(*column.names, *column.span)[0] for column in model.encoding.problem]
+    ForeignRanker(model, candidates).ranked(problem, np.arange(1))
+
+
+def _require(holds: bool, fault: str) -> None:
+    if not holds:
+        raise ValueError(fault)

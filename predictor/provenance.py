@@ -1,0 +1,27 @@
+"""How times were taken."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilecast.hardware_models.errors import InvalidInputError
+
+
+class Provenance(NamedTuple):
+    """An empty string means that the source does not say."""
+
+    device: str = ""
+    compiler: str = ""
+    timing: str = ""
+    # `family@version` for each family, separated by spaces.
+    kernel_version: str = ""
+
+    def joined(self, other: Provenance) -> Provenance:
+        """Refuses a mixture: a model of two devices or timing methods describes neither."""
+        for name, ours, theirs in zip(self._fields, self, other, strict=True):
+            if ours and theirs and ours != theirs:
+                raise InvalidInputError(
+                    f"times of one {name.replace('_', ' ')} ({ours}) cannot be mixed with those "
+                    f"of another ({theirs}); keep them in separate tables and models"
+                )
+        return Provenance(*(ours or theirs for ours, theirs in zip(self, other, strict=True)))

@@ -1,0 +1,116 @@
+"""One model on one device: a ranker for each variant, built when it is first needed."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.hardware_models.hardware import Hardware
+from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.catalogue import candidates_for, whole_catalogue
+from tilecast.kernels.gemm import Gemm, Variant, variant_of
+from tilecast.predictor.model import Model
+from tilecast.predictor.ranker import Ranker
+from tilecast.predictor.suitability import networks_for
+
+if TYPE_CHECKING:
+    from tilecast.predictor.foreign_ranker import ForeignRanker
+
+
+class Rankers:
+    """The candidates are those `chosen`, else the model's own, else the catalogue's.
+
+    With `whole_catalogue`, a model's own candidates join the catalogue and do not replace it.
+    """
+
+    def __init__(
+        self,
+        hardware: Hardware,
+        model: Model,
+        chosen: Sequence[Candidate] | None = None,
+        whole_catalogue: bool = False,
+    ) -> None:
+        self.model, self._hardware, self._chosen = model, hardware, chosen
+        self._own = {} if model.ranks_catalogue else model._candidates
+        self._adds_catalogue = whole_catalogue or not self._own
+        self._by_variant: dict[Variant, Ranker] = {}
+        self._shortcuts: dict[object, Ranker] = {}
+        self.foreign = _foreign_ranker(model, self.candidates()) if model.encoding else None
+
+    def candidates(self, variant: Variant | None = None) -> Sequence[Candidate]:
+        """For the variant, or for all."""
+        if self._chosen is not None:
+            return self._chosen
+        if not self._adds_catalogue:
+            return self._own.get(variant, self._own[None])
+        hardware = self._hardware
+        offered = candidates_for(hardware, variant) if variant else whole_catalogue(hardware)
+        own = self._own.get(variant)
+        return list(dict.fromkeys([*offered, *own])) if own else offered
+
+    def ranker(self, problem: Gemm) -> Ranker:
+        # These decide the variant, and take a quarter of the time to work out.
+        p = problem
+        key = (p.dtype, p.layout, p.layout[0] == "T" and p.m & 7, p.n & 7, p.k & 7, p.beta != 0)
+        if (ranker := self._shortcuts.get(key)) is None:
+            ranker = self._shortcuts[key] = self._ranker_for(variant_of(problem))
+        return ranker
+
+    def _ranker_for(self, variant: Variant) -> Ranker:
+        if (ranker := self._by_variant.get(variant)) is None:
+            networks = networks_for(self.model, self._hardware)
+            ranker = Ranker(self.candidates(variant), self._hardware, variant, networks)
+            ranker = self._by_variant.setdefault(variant, ranker)
+        return ranker
+
+
+class Estimate(NamedTuple):
+    candidate: Candidate
+    predicted_us: float
+    uncertainty: float
+
+
+def rank_table(
+    model: Model, hardware: Hardware | None, table: Mapping[Any, Collection[Candidate]]
+) -> Iterator[tuple[Any, list[Estimate]]]:
+    """Each problem's own candidates, best first, less those that cannot run."""
+    from tilecast.predictor.measurements import by_variant
+
+    for variant, (candidates, problems) in by_variant(table).items():
+        ranker: Ranker | ForeignRanker
+        if model.encoding:
+            ranker = _foreign_ranker(model, candidates)
+        else:
+            hardware = require_analytical(hardware, candidates)
+            ranker = Ranker(candidates, hardware, variant, networks_for(model, hardware))
+        for problem in problems:
+            rows = np.array([ranker.rows[candidate] for candidate in table[problem]], np.intp)
+            columns = (column.tolist() for column in ranker.ranked(problem, rows))
+            yield (
+                problem,
+                [Estimate(candidates[r], *rest) for r, *rest in zip(*columns, strict=True)],
+            )
+
+
+def require_analytical(hardware: Hardware | None, candidates: Collection[Candidate]) -> Hardware:
+    if hardware is None:
+        raise InvalidInputError("a table of GEMM kernels needs a device; give --hardware")
+    if hardware.speeds is None:
+        raise InvalidInputError(
+            f"{hardware.name} has no speeds, so there is no analytical model; describe its "
+            "speeds, or learn a table alone with --problem m,n,k"
+        )
+    if stray := next((c for c in candidates if c.family.on_cpu != hardware.is_cpu), None):
+        raise InvalidInputError(
+            f"{stray.kernel} does not run on {hardware.name}; give the table's --hardware"
+        )
+    return hardware
+
+
+def _foreign_ranker(model: Model, candidates: Sequence[Candidate]) -> ForeignRanker:
+    from tilecast.predictor.foreign_ranker import ForeignRanker
+
+    return ForeignRanker(model, candidates)

@@ -1,0 +1,130 @@
+"""Which model a device gets by default, and whether another one suits it."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from tilecast.hardware_models import descriptions
+from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning
+from tilecast.hardware_models.hardware import Hardware
+from tilecast.hardware_models.paths import PathLike, user_path
+from tilecast.kernels.catalogue import families_for
+from tilecast.predictor.model import ANALYTICAL, Model
+from tilecast.predictor.network import Network
+from tilecast.predictor.provenance import Provenance
+from tilecast.predictor.ranker import analytical_signature, analytical_uncertainty
+
+ModelChoice = PathLike | Model | None
+SHIPPED_FOLDER = Path(descriptions.__file__).parent / "fitted"
+# Whose model each GPU uses.
+_SHIPPED = {"h100": "h100", "h200": "h100"}
+# Of the analytical model's uncertainty, what returns when a model is used on another device.
+# Set on the H200.
+_BORROWED_SHARE = 0.3
+
+
+def given_model(choice: PathLike | Model) -> Model:
+    if isinstance(choice, Model):
+        return choice
+    if isinstance(choice, str) and choice.strip().lower() == "none":
+        return ANALYTICAL
+    from tilecast.predictor.model_file import load_model
+
+    return load_model(user_path(choice, "the model"))
+
+
+def chosen_model(choice: ModelChoice, hardware: Hardware | None) -> Model:
+    """The given model, with a warning if it does not suit, or else the shipped one."""
+    if choice is None:
+        return shipped_model(hardware) if hardware else ANALYTICAL
+    model = given_model(choice)
+    if hardware:
+        warn_if_unsuited(model, hardware)
+    return model
+
+
+def shipped_model(hardware: Hardware) -> Model:
+    """The analytical model for a device that has none, or whose speeds were described anew."""
+    if hardware.name not in _SHIPPED:
+        return ANALYTICAL
+    if hardware.speeds != descriptions.load_hardware(hardware.name).speeds:
+        return ANALYTICAL
+    return _shipped(_SHIPPED[hardware.name])
+
+
+@cache
+def _shipped(name: str) -> Model:
+    from tilecast.predictor.model_file import read_model
+
+    try:
+        model = read_model(SHIPPED_FOLDER / f"{name}.npz", thorough=False)
+    except InvalidInputError as error:
+        _warn(f"using the analytical model, and tilecast should be reinstalled: {error}")
+        return ANALYTICAL
+    return replace(model, ranks_catalogue=True)
+
+
+def networks_for(model: Model, hardware: Hardware) -> tuple[Network, ...]:
+    """The model's corrections, less sure of themselves on a device that they never saw."""
+    if model.hardware == hardware.name:
+        return model.networks
+    doubt = (_BORROWED_SHARE * analytical_uncertainty(hardware)) ** 2
+    return tuple(
+        network._replace(uncertainty=network.uncertainty.widened(doubt))
+        for network in model.networks
+    )
+
+
+def warn_if_unsuited(model: Model, hardware: Hardware, now: Provenance | None = None) -> None:
+    """`now` is how the device that is present takes times."""
+    if not model.networks:
+        return
+    if model.encoding is None:
+        _require_kind(model, hardware)
+    differences = _differences(model, hardware, now or Provenance())
+    if differences:
+        _warn(
+            f"the model {model.id} was trained {', and '.join(differences)}, so its picks may be "
+            "poorer here; train or refine a model on this device"
+        )
+
+
+def _require_kind(model: Model, hardware: Hardware) -> None:
+    if model.ranks_catalogue:
+        fits = (model.hardware == "cpu") == hardware.is_cpu or model.hardware == hardware.name
+    else:
+        fits = all(each.family.on_cpu == hardware.is_cpu for each in model._candidates[None])
+    if not fits:
+        raise InvalidInputError(
+            f"the model {model.id} is for {model.hardware}, whose kernels do not run on "
+            f"{hardware.name}; give a model for this device, or none"
+        )
+
+
+def _differences(model: Model, hardware: Hardware, now: Provenance) -> list[str]:
+    then = model.provenance
+    if model.hardware and model.hardware != hardware.name:
+        return [f"for {model.hardware} and not {hardware.name}"]
+    if model.encoding:
+        return []
+    found = [
+        f"with the {name} {ours} and not {theirs}"
+        for name, ours, theirs in zip(("device", "compiler", "timing"), then, now, strict=False)
+        if ours and theirs and ours != theirs
+    ]
+    versions = dict(entry.partition("@")[::2] for entry in then.kernel_version.split())
+    found += (
+        f"on another version of {family.name}"
+        for family in families_for(hardware)
+        if versions.get(family.name, family.version) != family.version
+    )
+    if hardware.speeds and abs(analytical_signature(hardware) - model.analytical) > 0.01:
+        found.append("on another description or version of the analytical model")
+    return found
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, TilecastWarning, stacklevel=1)

@@ -1,0 +1,189 @@
+"""The commands that sweep, train, predict and evaluate."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+import tilecast
+from tilecast import InvalidInputError, Selector
+from tilecast.cli import documents, learning_text
+from tilecast.cli.options import AsJson, Device, ModelFile, Override, named_or_present
+from tilecast.cli.output import emit, working
+from tilecast.hardware_models.paths import require_writable, user_path
+
+_DEFAULT_SHAPES = 200
+_SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+_TABLE_HELP = "Measurement tables, or Kernel Tuner cache files."
+
+TableHardware = Annotated[
+    str | None, typer.Option(help="Where the times are from: a GPU's name, cpu, or a TOML file.")
+]
+ProblemColumns = Annotated[
+    str | None,
+    typer.Option(metavar="COL,COL", help="For any other kernel: the columns of its problem."),
+]
+Ignored = Annotated[
+    str | None, typer.Option(metavar="COL,COL", help="With --problem: columns that are no knobs.")
+]
+
+
+def sweep(
+    output: Annotated[
+        str, typer.Option("-o", "--output", metavar="TABLE", help="CSV or CSV.gz. It is resumed.")
+    ],
+    workload: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A list of M,N,K. Default: generated shapes.")
+    ] = None,
+    shapes: Annotated[
+        int | None, typer.Option(help=f"How many to generate. Default: {_DEFAULT_SHAPES}.")
+    ] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="One, or several with commas. Default: the device's.")
+    ] = None,
+    layout: Annotated[str, typer.Option(help="One, or several with commas.")] = "NT",
+    unaligned: Annotated[
+        float, typer.Option(help="The share of generated shapes with an odd N or K.")
+    ] = 0.0,
+    seed: Annotated[int, typer.Option(help="Another seed generates other shapes.")] = 0,
+    budget: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Stop after this long: 90s, 10m or 2h.")
+    ] = None,
+    device: Device = "auto",
+    hardware: Override = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time every candidate on many problems, and write the table to train on."""
+    from tilecast.files.workloads import read_workload
+
+    if workload and (shapes is not None or unaligned):
+        raise InvalidInputError("--shapes and --unaligned generate shapes; drop them or --workload")
+    budget_s = None if budget is None else _seconds(budget)
+    with (
+        working("Sweeping") as show,
+        Selector.for_device(device, False, hardware=hardware, model="none") as selector,
+    ):
+        dtypes, layouts = (dtype or selector.hardware.default_dtype).split(","), layout.split(",")
+        if workload is None:
+            count = _DEFAULT_SHAPES if shapes is None else shapes
+            problems = tilecast.covering_problems(
+                selector.hardware,
+                count,
+                dtypes=dtypes,
+                layouts=layouts,
+                unaligned=unaligned,
+                seed=seed,
+            )
+        else:
+            path = user_path(workload, "the workload")
+            problems = [p for d in dtypes for each in layouts for p in read_workload(path, d, each)]
+        state = tilecast.sweep(
+            selector,
+            problems,
+            output,
+            budget_s=budget_s,
+            progress=lambda state: show(learning_text.progress(state)),
+        )
+    emit({"path": output, **asdict(state), "left": state.left}, learning_text.sweep, as_json)
+    if state.skipped == state.total:
+        raise tilecast.TuningError("no problem could be timed; the warnings say why")
+
+
+def train(
+    tables: Annotated[
+        list[str] | None, typer.Argument(metavar="TABLE...", help=_TABLE_HELP)
+    ] = None,
+    output: Annotated[
+        str | None, typer.Option("-o", "--output", metavar="MODEL", help="A file, such as my.npz.")
+    ] = None,
+    hardware: TableHardware = None,
+    problem: ProblemColumns = None,
+    ignore: Ignored = None,
+    store: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Refine this store's model on its trials.")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="FILE|none", help="A model to add to.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="The same seed gives the same model.")] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Fit a model to measured times."""
+    from tilecast.learning.inputs import require_apart, table_paths
+
+    if output is None and tables:
+        raise InvalidInputError("the model needs a file; give -o MODEL")
+    if output is not None:
+        require_writable(target := user_path(output, "the output"))
+        require_apart(target, table_paths(tables or ()))
+    with working("Training"):
+        training = tilecast.train(
+            tables or (),
+            # A table may come from anywhere, but a store is likely to be this machine's.
+            hardware if tables else named_or_present(hardware),
+            problem=problem,
+            ignore=ignore,
+            store=store,
+            model=model,
+            seed=seed,
+        )
+    if output is not None:
+        training.model.save(output)
+    emit(documents.training(training, output), learning_text.training, as_json)
+
+
+def predict(
+    table: Annotated[str, typer.Argument(metavar="TABLE", help="It needs no times.")],
+    output: Annotated[str, typer.Option("-o", "--output", metavar="OUT.csv")],
+    hardware: TableHardware = None,
+    model: ModelFile = None,
+    problem: Annotated[str | None, typer.Option(hidden=True)] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a table's rows with predicted_us and rank added."""
+    if problem and model is None:
+        raise InvalidInputError("the model names the problem's columns; give its --model")
+    with working("Predicting"):
+        found = tilecast.predict(table, hardware, model=model, output=output)
+    document = {"path": output, "model": found.model, "problems": found.problems}
+    document |= {"rows": len(found.rank), "cannot_run": found.rank.count(None)}
+    emit(document, learning_text.predictions, as_json)
+
+
+def evaluate(
+    tables: Annotated[list[str], typer.Argument(metavar="TABLE...", help=_TABLE_HELP)],
+    hardware: TableHardware = None,
+    model: ModelFile = None,
+    problem: ProblemColumns = None,
+    ignore: Ignored = None,
+    folds: Annotated[
+        int | None, typer.Option(help="Cross-validate training on the table, in this many folds.")
+    ] = None,
+    report: Annotated[
+        str | None, typer.Option(metavar="FILE.html", help="Write a page with plots.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a model on problems that it never saw, beside simple baselines."""
+    with working("Evaluating"):
+        evaluation = tilecast.evaluate(
+            tables,
+            hardware,
+            model=model,
+            problem=problem,
+            ignore=ignore,
+            folds=folds,
+            report=report,
+        )
+    document = documents.evaluation(evaluation, report)
+    emit(document, lambda _: learning_text.evaluation(evaluation, report), as_json)
+
+
+def _seconds(text: str) -> float:
+    match = re.fullmatch(r"([0-9]*\.?[0-9]+)\s*([a-z]*)", text.strip().lower())
+    if not match or match[2] not in _SECONDS:
+        raise InvalidInputError(f"the budget is {text!r}; write a time such as 90s, 10m or 2h")
+    return float(match[1]) * _SECONDS[match[2]]

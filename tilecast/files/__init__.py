@@ -1,0 +1,1 @@
+"""Reading and writing the tables and workloads that users bring."""

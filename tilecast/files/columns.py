@@ -1,0 +1,119 @@
+"""Which of a table's columns make the problem, and which the candidate."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from tilecast.files.sheets import Sheet, number, whole_number
+from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.catalogue import FAMILIES
+from tilecast.kernels.foreign import ForeignFamily, value_of
+from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.triton_families import TritonTiled
+from tilecast.predictor.measurements import Problem
+from tilecast.predictor.provenance import Provenance
+
+GEMM_COLUMNS = ("m", "n", "k", "batch", "dtype", "layout", "beta")
+TRIAL_COLUMNS = ("time_us", "samples", "status")
+ORIGIN_COLUMNS = (*Provenance._fields, "table_version")
+PREDICTION_COLUMNS = ("predicted_us", "rank")
+
+_KNOB_DEFAULTS = {"group_m": "8"}
+_EVERY_KNOB = tuple(dict.fromkeys(knob for family in FAMILIES for knob in family.knobs))
+
+
+class Schema(NamedTuple):
+    """How to read tables. With no `problem` columns, they hold tilecast's own GEMM kernels."""
+
+    default_dtype: str = "bf16"
+    problem: tuple[str, ...] | None = None
+    # None means every column that is neither the problem's, ignored, nor known as metadata.
+    family: ForeignFamily | None = None
+    ignore: tuple[str, ...] = ()
+
+    def settled(self, sheet: Sheet) -> Schema:
+        """With the problem's columns and the knobs named, as this sheet spells them."""
+        if self.family or (self.problem is None and not sheet.implied_problem):
+            return self
+        _require(sheet, [*(self.problem or ()), *self.ignore], "check the names")
+        named = [name.lower() for name in (*sheet.implied_problem, *(self.problem or ()))]
+        metadata = {*TRIAL_COLUMNS, *ORIGIN_COLUMNS, "reason", ""}
+        metadata |= {name.lower() for name in self.ignore}
+        if PREDICTION_COLUMNS[0] in sheet.names:
+            metadata |= set(PREDICTION_COLUMNS)
+        if sheet.implied_problem:
+            metadata.add("kernel")
+        if "time_us" in named:
+            raise InvalidInputError("time_us is the result, and no part of the problem")
+        title = dict(zip(sheet.names, sheet.titles, strict=True))
+        knobs = tuple(title[name] for name in sheet.names if name not in {*named, *metadata})
+        if not knobs:
+            raise InvalidInputError(f"{sheet.path} has no column left for a knob; check --problem")
+        problem = tuple(title[name] for name in dict.fromkeys(named))
+        return self._replace(problem=problem, family=ForeignFamily(knobs))
+
+    @property
+    def own_columns(self) -> set[str]:
+        """Those with a meaning of the user's, whatever tilecast would take their names for."""
+        knobs = self.family.knobs if self.family else ()
+        return {name.lower() for name in (*(self.problem or ()), *knobs, *self.ignore)}
+
+
+class RowReader(NamedTuple):
+    problem: Callable[[list[str]], Problem]
+    candidate: Callable[[list[str]], Candidate]
+
+
+def row_reader(sheet: Sheet, schema: Schema) -> RowReader:
+    if schema.problem is None or schema.family is None:
+        return RowReader(gemm_reader(sheet, schema.default_dtype), _candidate_reader(sheet))
+    family = schema.family
+    _require(sheet, [*schema.problem, *family.knobs], "add it to the header")
+    problem_cells, knob_cells = sheet.cells(schema.problem), sheet.cells(family.knobs)
+    values = cache(lambda cells: tuple(map(value_of, cells)))
+    candidate = cache(lambda cells: Candidate(family, values(cells)))
+    return RowReader(lambda row: values(problem_cells(row)), lambda row: candidate(knob_cells(row)))
+
+
+def gemm_reader(sheet: Sheet, dtype: str, layout: str = "NT") -> Callable[[list[str]], Gemm]:
+    _require(sheet, "mnk", "add it, or for another kernel name the problem's with --problem")
+    cells = sheet.cells(GEMM_COLUMNS)
+    defaults = ("", "", "", "1", dtype, layout, "0")
+
+    @cache
+    def problem(given: tuple[str, ...]) -> Gemm:
+        filled = [cell.strip() or default for cell, default in zip(given, defaults, strict=True)]
+        m, n, k, batch = map(whole_number, GEMM_COLUMNS[:4], filled)
+        return Gemm(m, n, k, filled[4], filled[5], batch, beta=number("beta", filled[6]))
+
+    return lambda row: problem(cells(row))
+
+
+def _candidate_reader(sheet: Sheet) -> Callable[[list[str]], Candidate]:
+    if "kernel" not in sheet.names:
+        needed = [knob for knob in TritonTiled.knobs if knob not in _KNOB_DEFAULTS]
+        _require(sheet, needed, "add it, or for another kernel name the problem's with --problem")
+    cells = sheet.cells(("kernel", *_EVERY_KNOB))
+    families = {family.name: family for family in FAMILIES}
+
+    @cache
+    def candidate(given: tuple[str, ...]) -> Candidate:
+        kernel = given[0].strip().lower() or TritonTiled.name
+        if (family := families.get(kernel)) is None:
+            raise InvalidInputError(
+                f"the kernel {kernel!r} is none of {', '.join(families)}; for a kernel of your "
+                "own, name the problem's columns with --problem"
+            )
+        knobs = dict(zip(_EVERY_KNOB, given[1:], strict=True))
+        filled = (knobs[name].strip() or _KNOB_DEFAULTS.get(name, "") for name in family.knobs)
+        return Candidate(family, tuple(map(whole_number, family.knobs, filled)))
+
+    return lambda row: candidate(cells(row))
+
+
+def _require(sheet: Sheet, names: Sequence[str], remedy: str) -> None:
+    if missing := [name for name in names if sheet.place(name) is None]:
+        raise InvalidInputError(f"{sheet.path} has no column {', '.join(missing)}; {remedy}")

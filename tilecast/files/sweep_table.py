@@ -1,0 +1,120 @@
+"""The table that a sweep adds to, one problem at a time."""
+
+from __future__ import annotations
+
+import csv
+import gzip
+import io
+import os
+import zlib
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+from tilecast.files.columns import GEMM_COLUMNS, ORIGIN_COLUMNS, TRIAL_COLUMNS, Schema
+from tilecast.files.tables import FORMAT_VERSION, read_tables
+from tilecast.hardware_models.errors import InvalidInputError, TilecastError
+from tilecast.kernels.candidate import Candidate, Family
+from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.trial import Trial
+from tilecast.predictor.provenance import Provenance
+
+_GZIP_FORMAT = 31
+_READ_BYTES = 1 << 16
+
+
+class SweepTable:
+    """Valid after every problem. If it is gzipped, each problem is a gzip member of its own."""
+
+    def __init__(self, path: Path, families: Iterable[Family], provenance: Provenance) -> None:
+        self._path, self._provenance = path, provenance
+        self._compressed = path.suffix.lower() == ".gz"
+        self._knobs = list(dict.fromkeys(knob for family in families for knob in family.knobs))
+        header = [*GEMM_COLUMNS, "kernel", *self._knobs, *TRIAL_COLUMNS, *ORIGIN_COLUMNS]
+        self._tried: dict[Gemm, set[Candidate]] = {}
+        try:
+            if path.is_file() and path.stat().st_size:
+                self._resume(_csv([header]))
+            else:
+                self._append([header])
+        except OSError as error:
+            raise InvalidInputError(
+                f"cannot write {path}: {error.strerror}; choose another"
+            ) from None
+
+    def has(self, problem: Gemm, candidates: Collection[Candidate]) -> bool:
+        return problem in self._tried and self._tried[problem].issuperset(candidates)
+
+    def add(self, problem: Gemm, trials: Sequence[Trial]) -> None:
+        sizes = [getattr(problem, name) for name in GEMM_COLUMNS]
+        rows = (
+            [
+                *sizes,
+                trial.kernel,
+                *map(trial.config.get, self._knobs),
+                trial.time_us and f"{trial.time_us:.6g}",
+                *(trial.samples, trial.status, *self._provenance, FORMAT_VERSION),
+            ]
+            for trial in sorted(trials, key=lambda trial: (trial.kernel, trial.candidate.values))
+        )
+        try:
+            self._append(rows)
+        except OSError as error:
+            raise TilecastError(
+                f"cannot write {self._path}: {error.strerror}; the problems before {problem} are "
+                "saved, so mend that and run the sweep again"
+            ) from None
+
+    def _append(self, rows: Iterable[Sequence[object]]) -> None:
+        content = _csv(rows)
+        with self._path.open("ab") as file:
+            file.write(gzip.compress(content, mtime=0) if self._compressed else content)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _resume(self, header: bytes) -> None:
+        content = self._path.read_bytes()
+        first, whole = _members(content) if self._compressed else _lines(content)
+        if first != header:
+            raise InvalidInputError(
+                f"{self._path} exists and is no sweep of this kind of device; choose another name"
+            )
+        if whole is None:
+            raise InvalidInputError(f"{self._path} is damaged; sweep into a new table")
+        # A sweep that was killed while it wrote leaves part of a row or of a member.
+        os.truncate(self._path, whole)
+        earlier = read_tables([self._path], Schema())
+        try:
+            earlier.provenance.joined(self._provenance)
+        except InvalidInputError as error:
+            raise InvalidInputError(f"cannot add to {self._path}: {error}") from None
+        for source in (earlier.times, earlier.failures):
+            for problem, candidates in source.items():
+                self._tried.setdefault(problem, set()).update(candidates)
+
+
+def _csv(rows: Iterable[Sequence[object]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    return text.getvalue().encode()
+
+
+def _lines(content: bytes) -> tuple[bytes, int | None]:
+    """The first line, and the length of the whole ones."""
+    return content[: content.find(b"\n") + 1], content.rfind(b"\n") + 1
+
+
+def _members(content: bytes) -> tuple[bytes, int | None]:
+    """The first line, and the length of the whole gzip members: None if one is corrupt."""
+    first, whole, at = b"", 0, 0
+    member = zlib.decompressobj(_GZIP_FORMAT)
+    while piece := content[at : at + _READ_BYTES]:
+        try:
+            text = member.decompress(piece)
+        except zlib.error:
+            return first, None
+        first = first or _lines(text)[0]
+        at += len(piece) - len(member.unused_data)
+        if member.eof:
+            whole, member = at, zlib.decompressobj(_GZIP_FORMAT)
+    # One long member was compressed by hand, and cutting it off would lose every row.
+    return first, whole or None

@@ -1,0 +1,98 @@
+"""Reading measurement tables: a row for each problem and candidate."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from tilecast.files.columns import ORIGIN_COLUMNS, Schema, row_reader
+from tilecast.files.kernel_tuner import cache_sheet, is_json
+from tilecast.files.sheets import Sheet, content_of, csv_sheet, number
+from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.kernels.candidate import Candidate
+from tilecast.predictor.measurements import Measurements, Problem, Times
+from tilecast.predictor.provenance import Provenance
+
+FORMAT_VERSION = 1
+
+_COMPLETED = {"", "timed", "measured", "ok", "success", "correct"}
+# These say nothing about whether the candidate can run.
+_INCONCLUSIVE = {"cut_off", "cutoff", "predicted", "timed_out", "timeout", "skipped"}
+
+
+def open_table(path: Path, columns: Sequence[str] = ("time_us",)) -> Sheet:
+    """The header is the first line that has any of `columns`."""
+    content = content_of(path)
+    if is_json(content):
+        return cache_sheet(path, content)
+    wanted = {name.lower() for name in columns}
+    if sheet := csv_sheet(path, content, lambda names: bool(wanted & names)):
+        return sheet
+    raise InvalidInputError(f"{path} has no header with a {columns[0]} column; give a CSV table")
+
+
+def read_tables(paths: Sequence[Path], schema: Schema) -> Measurements:
+    """Repeated rows give their median."""
+    reader = _Reader()
+    for path in paths:
+        sheet = open_table(path)
+        schema = schema.settled(sheet)
+        reader.take(sheet, schema)
+    times = reader.times
+    for (problem, candidate), repeats in reader.repeats.items():
+        times[problem][candidate] = statistics.median([times[problem][candidate], *repeats])
+    failures = {p: never - times.get(p, {}).keys() for p, never in reader.failures.items()}
+    return Measurements(dict(times), failures, reader.provenance, schema.problem, reader.left_out)
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.times: Times = defaultdict(dict)
+        self.repeats: dict[tuple[Problem, Candidate], list[float]] = defaultdict(list)
+        self.failures: dict[Problem, set[Candidate]] = defaultdict(set)
+        self.provenance = Provenance()
+        self.left_out = 0
+
+    def take(self, sheet: Sheet, schema: Schema) -> None:
+        read = row_reader(sheet, schema)
+        own = schema.own_columns
+        names = [None if name in own else name for name in ("status", *ORIGIN_COLUMNS)]
+        outcome, origin = sheet.cells(("time_us", names[0])), sheet.cells(names[1:])
+        origins = set()
+        with sheet.reading() as rows:
+            for row in rows:
+                if (cells := origin(row)) not in origins:
+                    origins.add(cells)
+                    self._check_origin(*(cell.strip() for cell in cells))
+                self._add(read.problem(row), read.candidate(row), *outcome(row))
+
+    def _check_origin(self, *cells: str) -> None:
+        *provenance, version = cells
+        if version not in ("", str(FORMAT_VERSION), f"{FORMAT_VERSION}.0"):
+            raise InvalidInputError(
+                f"the table has format {version} and this tilecast reads {FORMAT_VERSION}; "
+                "upgrade tilecast"
+            )
+        self.provenance = self.provenance.joined(Provenance(*provenance))
+
+    def _add(self, problem: Problem, candidate: Candidate, time: str, status: str) -> None:
+        status = status and status.strip().lower().replace(" ", "_").replace("-", "_")
+        time_us = _time(time) if status in _COMPLETED else None
+        if time_us is None:
+            self.left_out += 1
+            if status not in _INCONCLUSIVE:
+                self.failures[problem].add(candidate)
+        elif self.times[problem].setdefault(candidate, time_us) is not time_us:
+            self.repeats[problem, candidate].append(time_us)
+
+
+def _time(cell: str) -> float | None:
+    """None for the ways in which tools write a failure: nothing, infinity and NaN."""
+    if not cell.strip():
+        return None
+    if (time := number("time_us", cell)) <= 0:
+        raise InvalidInputError(f"time_us is {cell!r}; write a positive time, or leave it empty")
+    return time if math.isfinite(time) else None

@@ -1,0 +1,1 @@
+"""Sweeping, training, predicting and evaluating, from files."""

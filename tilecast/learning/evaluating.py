@@ -1,0 +1,118 @@
+"""Scoring a model on a table, only ever on problems that its training never saw."""
+
+from __future__ import annotations
+
+from tilecast.files.tables import read_tables
+from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.hardware_models.hardware import Hardware
+from tilecast.hardware_models.paths import PathLike, require_writable, user_path, write_atomically
+from tilecast.learning.inputs import (
+    Names,
+    Tables,
+    optional_hardware,
+    require_apart,
+    schema_for,
+    table_paths,
+)
+from tilecast.predictor.evaluation import Evaluation, Outcome, model_outcomes, summary
+from tilecast.predictor.measurements import Measurements, Problem, fingerprint, folds_of
+from tilecast.predictor.model import ANALYTICAL, Model
+from tilecast.predictor.suitability import ModelChoice, chosen_model
+
+_DEFAULT_FOLDS = 4
+
+
+def evaluate(
+    tables: Tables,
+    hardware: PathLike | Hardware | None = None,
+    *,
+    model: ModelChoice = None,
+    problem: Names = None,
+    ignore: Names = None,
+    folds: int | None = None,
+    report: PathLike | None = None,
+) -> Evaluation:
+    """Scores the model on those of the table's problems that it was not trained on.
+
+    If there are none, or no model knows the kernel, or `folds` is given, it cross-validates:
+    each fold of the problems is scored by a new model, trained on the others. `report` is an
+    HTML page to write, which needs the report extra.
+    """
+    device, paths = optional_hardware(hardware), table_paths(tables)
+    if folds is not None and (not isinstance(folds, int) or folds < 2):
+        raise InvalidInputError(f"folds is {folds!r}; give a whole number of 2 or more")
+    if folds and model is not None:
+        raise InvalidInputError("--folds trains a new model for each fold; leave out --model")
+    page = None if report is None else user_path(report, "the report")
+    if page:
+        from tilecast.learning.report import report_html
+
+        require_writable(page)
+        require_apart(page, paths)
+    scorer = ANALYTICAL if model is None and problem is not None else chosen_model(model, device)
+    table = read_tables(paths, schema_for(device, problem, ignore, scorer))
+    if not table.times:
+        raise InvalidInputError("no row has a time, so there is nothing to score against")
+    if table.columns is not None and scorer.encoding is None:
+        if model is not None:
+            raise InvalidInputError(
+                f"the model {scorer.id} does not know the table's kernel; give one that was "
+                "trained on it, or no --model to cross-validate"
+            )
+        evaluation = _cross_validated(table, device, folds, "")
+    elif folds:
+        evaluation = _cross_validated(table, device, folds, "")
+    else:
+        evaluation = _held_out(table, device, scorer)
+    if page:
+        write_atomically(page, report_html(evaluation, [path.name for path in paths]).encode())
+    return evaluation
+
+
+def _held_out(table: Measurements, hardware: Hardware | None, model: Model) -> Evaluation:
+    unseen = [problem for problem in table.times if fingerprint(problem) not in model._trained_on]
+    seen = len(table.times) - len(unseen)
+    devices = model.provenance.device, table.provenance.device
+    if not unseen and len(table.times) == 1 and devices[0] != devices[1]:
+        unseen, method = list(table.times), "the problem that it was trained on, on another device"
+    elif not unseen:
+        return _cross_validated(
+            table, hardware, None, f", since {model.id} was trained on them all"
+        )
+    elif not model.networks:
+        method = "all of the table's; the analytical model is not trained on tables"
+    else:
+        method = "none was seen in training"
+        method += f"; {seen} that were are left out" if seen else ""
+    return summary(
+        table, hardware, model_outcomes(model, hardware, table.of(unseen)), model.id, method
+    )
+
+
+def _cross_validated(
+    table: Measurements, hardware: Hardware | None, folds: int | None, why: str
+) -> Evaluation:
+    import joblib
+
+    if len(table.times) < 2:
+        raise InvalidInputError(
+            "scores come from whole problems that training never saw, and the table has only "
+            "one; give tables of more problems"
+        )
+    parts = [part for part in folds_of(table.times, folds or _DEFAULT_FOLDS) if part]
+    jobs = (
+        joblib.delayed(_fold)(table.of(table.times.keys() - set(part)), table.of(part), hardware)
+        for part in parts
+    )
+    results = joblib.Parallel(min(len(parts), joblib.cpu_count()))(jobs)
+    outcomes = {problem: outcome for result in results for problem, outcome in result.items()}
+    method = f"cross-validated in {len(parts)} folds, with a new model for each{why}"
+    return summary(table, hardware, outcomes, None, method)
+
+
+def _fold(
+    training: Measurements, testing: Measurements, hardware: Hardware | None
+) -> dict[Problem, Outcome]:
+    from tilecast.learning.training import fit_table
+
+    return model_outcomes(fit_table(training, hardware, ANALYTICAL, 0).model, hardware, testing)

@@ -1,0 +1,57 @@
+"""The arguments that training, predicting and evaluating share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from tilecast.files.columns import Schema
+from tilecast.hardware_models.descriptions import described
+from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.hardware_models.hardware import Hardware
+from tilecast.hardware_models.paths import PathLike, user_path
+from tilecast.kernels.foreign import ForeignFamily
+from tilecast.predictor.model import Model
+
+Tables = PathLike | Iterable[PathLike]
+# A list of column names, or one string with commas between them.
+Names = str | Iterable[str] | None
+
+
+def table_paths(tables: Tables) -> list[Path]:
+    listed = tables if isinstance(tables, Iterable) and not isinstance(tables, str) else [tables]
+    return [user_path(each, "the table") for each in listed]
+
+
+def optional_hardware(hardware: PathLike | Hardware | None) -> Hardware | None:
+    return None if hardware is None else described(hardware)
+
+
+def schema_for(
+    hardware: Hardware | None, problem: Names, ignore: Names, model: Model | None = None
+) -> Schema:
+    """A model of another kernel remembers its columns."""
+    named = None if problem is None else _names(problem)
+    if named == ():
+        raise InvalidInputError("--problem names no column; list them, like batch,seq,heads")
+    schema = Schema(hardware.default_dtype if hardware else "bf16", named, None, _names(ignore))
+    if model is None or not model.networks:
+        return schema
+    own = model.problem_columns
+    if named and not {name.lower() for name in named} <= {name.lower() for name in own or ()}:
+        takes = ",".join(own) if own else "tilecast's own GEMM"
+        raise InvalidInputError(f"the model {model.id} is for {takes}; leave out --problem")
+    if model.encoding is None:
+        return schema
+    family = ForeignFamily(tuple(knob.name for knob in model.encoding.knobs))
+    return schema._replace(problem=own, family=family)
+
+
+def require_apart(output: Path, inputs: Iterable[Path]) -> None:
+    if output.exists() and any(each.exists() and output.samefile(each) for each in inputs):
+        raise InvalidInputError(f"{output} is an input, and would be overwritten; choose another")
+
+
+def _names(names: Names) -> tuple[str, ...]:
+    listed = names.split(",") if isinstance(names, str) else names or ()
+    return tuple(filter(None, (str(name).strip() for name in listed)))

@@ -1,0 +1,109 @@
+"""Ranking the rows of a table."""
+
+from __future__ import annotations
+
+import csv
+import gzip
+import io
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilecast.files.columns import PREDICTION_COLUMNS, Schema, row_reader
+from tilecast.files.sheets import Sheet
+from tilecast.files.tables import open_table
+from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.hardware_models.hardware import Hardware
+from tilecast.hardware_models.paths import PathLike, require_writable, user_path, write_atomically
+from tilecast.kernels.candidate import Candidate
+from tilecast.learning.inputs import optional_hardware, require_apart, schema_for
+from tilecast.predictor.measurements import Problem
+from tilecast.predictor.model import Model
+from tilecast.predictor.rankers import rank_table
+from tilecast.predictor.suitability import ModelChoice, chosen_model
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """The lists have an entry for each row of the table, None where it cannot run."""
+
+    model: str
+    problems: int
+    predicted_us: list[float | None]
+    uncertainty: list[float | None]
+    # From 0 within a problem. Repeats of a row share theirs.
+    rank: list[int | None]
+
+
+def predict(
+    table: PathLike,
+    hardware: PathLike | Hardware | None = None,
+    *,
+    model: ModelChoice = None,
+    output: PathLike | None = None,
+) -> Predictions:
+    """Ranks each problem's rows as a lookup would, ignoring any times in the table.
+
+    `output` gets every row as it came, with `predicted_us` and `rank` added.
+    """
+    path, device = user_path(table, "the table"), optional_hardware(hardware)
+    target = None if output is None else user_path(output, "the output")
+    if target:
+        require_writable(target)
+        require_apart(target, [path])
+    ranker = chosen_model(model, device)
+    schema = schema_for(device, None, None, ranker)
+    columns = (*(schema.problem or ("m", "n", "k")), "time_us")
+    sheet = open_table(path, columns)
+    require_model_for(sheet.implied_problem or None, ranker)
+    read = row_reader(sheet, schema)
+    with sheet.reading() as rows:
+        keys = [(read.problem(row), read.candidate(row)) for row in rows]
+    listed: dict[Problem, dict[Candidate, tuple[float, float, int] | None]] = defaultdict(dict)
+    for problem, candidate in keys:
+        listed[problem][candidate] = None
+    for problem, estimates in rank_table(ranker, device, listed):
+        listed[problem] |= {c: (us, doubt, at) for at, (c, us, doubt) in enumerate(estimates)}
+    found = [listed[problem][candidate] for problem, candidate in keys]
+    predictions = Predictions(
+        ranker.id,
+        len(listed),
+        [each and each[0] for each in found],
+        [each and each[1] for each in found],
+        [each and each[2] for each in found],
+    )
+    if target:
+        _write(target, open_table(path, columns), schema, predictions)
+    return predictions
+
+
+def require_model_for(problem_columns: Sequence[str] | None, model: Model) -> None:
+    if problem_columns and model.encoding is None:
+        raise InvalidInputError(
+            "the table's kernel has no analytical model; give a --model that was trained on it"
+        )
+
+
+def _write(path: Path, sheet: Sheet, schema: Schema, predictions: Predictions) -> None:
+    # An earlier prediction is replaced. A column of the user's that has one of these names, such
+    # as an adapter's rank, stays, and ours gives way.
+    earlier = set(PREDICTION_COLUMNS) <= set(sheet.names) - schema.own_columns
+    kept = [
+        at for at, name in enumerate(sheet.names) if not (earlier and name in PREDICTION_COLUMNS)
+    ]
+    taken = {sheet.names[at] for at in kept}
+    added = [f"tilecast_{name}" if name in taken else name for name in PREDICTION_COLUMNS]
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+
+    def write(row: list[str], more: Iterable[object]) -> None:
+        writer.writerow([*(row[at] for at in kept), *more])
+
+    write(sheet.header, added)
+    with sheet.reading() as rows:
+        for row, us, rank in zip(rows, predictions.predicted_us, predictions.rank, strict=True):
+            write(row, (us and f"{us:.9g}", rank))
+    content = text.getvalue().encode(errors="surrogateescape")
+    compressed = path.suffix.lower() == ".gz"
+    write_atomically(path, gzip.compress(content, 6, mtime=0) if compressed else content)

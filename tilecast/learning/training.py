@@ -1,0 +1,112 @@
+"""Training a model on tables, or on a store's trials."""
+
+from __future__ import annotations
+
+import warnings
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+from tilecast.files.tables import read_tables
+from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning
+from tilecast.hardware_models.hardware import Hardware
+from tilecast.hardware_models.paths import PathLike, user_path
+from tilecast.learning.inputs import Names, Tables, optional_hardware, schema_for, table_paths
+from tilecast.predictor.calibration import Score
+from tilecast.predictor.foreign_training import train_foreign
+from tilecast.predictor.gemm_training import Fit, train_gemm
+from tilecast.predictor.measurements import Measurements
+from tilecast.predictor.model import ANALYTICAL, Model
+from tilecast.predictor.rankers import require_analytical
+from tilecast.predictor.suitability import ModelChoice, chosen_model
+from tilecast.refinement import ModelShelf, refine
+from tilecast.store import Store
+from tilecast.stored_trials import newest_conditions, stored_measurements
+
+
+@dataclass(frozen=True)
+class Training:
+    model: Model
+    problems: int
+    # Rows that were trained on, and rows that held no exact time.
+    rows: int
+    left_out: int
+    # On held-out problems: the model that training began from, and a fit made without them.
+    before: Score | None = None
+    after: Score | None = None
+    # Only for a store: whether the refit took the old model's place, and why or why not.
+    adopted: bool | None = None
+    reason: str | None = None
+
+
+def train(
+    tables: Tables = (),
+    hardware: PathLike | Hardware | None = None,
+    *,
+    problem: Names = None,
+    ignore: Names = None,
+    store: PathLike | None = None,
+    model: ModelChoice = None,
+    seed: int = 0,
+) -> Training:
+    """Fits a model. The same inputs and seed give the same one; save it with `.model.save`.
+
+    Tables train a correction of the analytical model, or of `model`. With `problem`, which
+    names the problem's columns, they may be of any kernel. A `store` alone is refined as
+    `Selector.refine` does it. With both, the store's trials join the tables.
+    """
+    device, paths = optional_hardware(hardware), table_paths(tables)
+    if not isinstance(seed, int) or not 0 <= seed < 2**32:
+        raise InvalidInputError(f"the seed is {seed!r}; give a whole number from 0 to 2^32 - 1")
+    if store is None and not paths:
+        raise InvalidInputError("there is nothing to train on; give a table, or --store")
+    if store is not None and problem is not None:
+        raise InvalidInputError("a store holds tilecast's own kernels; leave out --problem")
+    base = None if model is None else chosen_model(model, device)
+    if base and base.encoding:
+        raise InvalidInputError(f"{base.id} cannot be added to; train anew on all of its tables")
+    table = read_tables(paths, schema_for(device, problem, ignore, base))
+    if store is not None:
+        device = require_analytical(device, ())
+        trials, shelf = _stored(store, device)
+        if shelf and not paths:
+            return _refined(trials, device, base or shelf.default_model(device), shelf, seed)
+        table = table.joined(trials)
+    if not table.times and table.columns is None:
+        message = "there is no completed measurement to train on, so nothing was learnt"
+        warnings.warn(message, TilecastWarning, stacklevel=2)
+    fit = fit_table(table, device, base or ANALYTICAL, seed)
+    after, before, *_ = (*fit.scores, None, None)
+    return Training(fit.model, len(table.times), table.rows, table.left_out, before, after)
+
+
+def fit_table(table: Measurements, hardware: Hardware | None, base: Model, seed: int) -> Fit:
+    if table.columns is not None:
+        return train_foreign(table, hardware, seed)
+    fit = train_gemm(table, require_analytical(hardware, ()), base, seed=seed)
+    # What is added to a model of the whole catalogue still ranks the whole catalogue.
+    if base.networks and base.ranks_catalogue:
+        return fit._replace(model=replace(fit.model, ranks_catalogue=True))
+    return fit
+
+
+def _stored(folder: PathLike, hardware: Hardware) -> tuple[Measurements, ModelShelf | None]:
+    path = user_path(folder, "the store")
+    if not path.exists():
+        raise InvalidInputError(f"there is no store {path}; tune something into it first")
+    with closing(Store(path)) as store:
+        if conditions := newest_conditions(store, hardware):
+            return stored_measurements(store, conditions), ModelShelf(path, conditions)
+        if others := store.winners():
+            raise InvalidInputError(
+                f"the store {path} has no trials on {hardware.name}, and its latest are on "
+                f"{others[0].key.device}; give that as --hardware"
+            )
+    return Measurements({}), None
+
+
+def _refined(
+    trials: Measurements, hardware: Hardware, current: Model, shelf: ModelShelf, seed: int
+) -> Training:
+    done = refine(trials, hardware, current, shelf, seed)
+    scores = (done.before, done.after)
+    return Training(done.model, done.problems, trials.rows, 0, *scores, done.adopted, done.reason)

@@ -1,0 +1,107 @@
+"""Refitting a model to a store's trials, and keeping the refit if it is better."""
+
+from __future__ import annotations
+
+import hashlib
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning
+from tilecast.hardware_models.hardware import Hardware
+from tilecast.hardware_models.paths import write_atomically
+from tilecast.predictor.measurements import Measurements, fingerprint
+from tilecast.predictor.model import Model
+from tilecast.predictor.model_file import load_model
+from tilecast.predictor.suitability import shipped_model
+from tilecast.results import Refinement
+from tilecast.store import Conditions
+
+_LEAST_NEW_PROBLEMS = 3
+# A refit is due when the problems have grown by this many, and by this share, since the last try.
+_DUE_COUNT, _DUE_SHARE = 10, 0.25
+
+
+class ModelShelf:
+    """A store's refined model for one device and timing method. Without a folder, it has none."""
+
+    def __init__(self, store: Path | None, conditions: Conditions) -> None:
+        # Not the compiler or the kernels: after an upgrade, the old model is a good start.
+        name = f"{conditions.device}\n{conditions.compute_units}\n{conditions.timing}"
+        digest = hashlib.sha256(name.encode()).hexdigest()[:16]
+        self._path = store and store / "models" / f"{digest}.npz"
+        self._tried = 0
+
+    def default_model(self, hardware: Hardware) -> Model:
+        """The refined model, or else the shipped one."""
+        if self._path and self._path.exists():
+            try:
+                return load_model(self._path)
+            except InvalidInputError as error:
+                _warn(f"the store's refined model is not used, until a refit replaces it: {error}")
+        return shipped_model(hardware)
+
+    def is_due(self, problems: int) -> bool:
+        try:
+            tried = int(self._path.with_suffix(".tried").read_text() if self._path else self._tried)
+        except (OSError, ValueError):
+            tried = self._tried
+        # Fewer than last time: the count began again under a new compiler or kernel.
+        tried = tried if tried <= problems else 0
+        return problems - tried >= max(_DUE_COUNT, _DUE_SHARE * tried)
+
+    def record(self, problems: int, adopted: Model | None) -> None:
+        self._tried = problems
+        if self._path is None:
+            return
+        try:
+            self._path.parent.mkdir(exist_ok=True)
+            write_atomically(self._path.with_suffix(".tried"), f"{problems}\n".encode())
+            if adopted:
+                adopted.save(self._path)
+        except (OSError, InvalidInputError) as error:
+            _warn(f"the refit will not outlive this process ({error}); use a writable store")
+
+
+def refine(
+    trials: Measurements, hardware: Hardware, current: Model, shelf: ModelShelf, seed: int = 0
+) -> Refinement:
+    """A refit replaces the last one, over the same base. It is shelved only if it also beats
+    the model that the store gives by default."""
+    from tilecast.predictor.gemm_training import train_gemm
+
+    rivals = (current, shelf.default_model(hardware))
+    # A rival would have an edge on the problems of its own refit, so those are not held out.
+    seen = {each for model in rivals for each in _refit_problems(model)}
+    count = len(trials.times)
+    new = sum(fingerprint(problem) not in seen for problem in trials.times)
+    if hardware.speeds is None:
+        return Refinement(False, current, count, f"{hardware.name} has no model to refine")
+    if new < _LEAST_NEW_PROBLEMS:
+        reason = f"{new} tuned problems are new, and judging a refit takes {_LEAST_NEW_PROBLEMS}"
+        return Refinement(False, current, count, reason)
+
+    base = replace(current, networks=current.networks[: len(current.networks) - current.refined])
+    fit = train_gemm(trials, hardware, base, seed=seed, rivals=rivals, seen=seen)
+    if not fit.scores:
+        return Refinement(False, current, count, "no stored trial can be held out to judge it")
+    after, _, before, default = fit.scores
+    refit = replace(fit.model, refined=True, ranks_catalogue=base.ranks_catalogue)
+    refit = refit if base.ranks_catalogue else replace(refit, timed=base.timed)
+    if not after.beats(before):
+        shelf.record(count, None)
+        reason = "the refit was no better on held-out problems"
+        return Refinement(False, current, count, reason, before, after)
+    shelf.record(count, replace(refit, ranks_catalogue=True) if after.beats(default) else None)
+    return Refinement(
+        True, refit, count, "the refit was better on held-out problems", before, after
+    )
+
+
+def _refit_problems(model: Model) -> Sequence[int]:
+    return model.networks[-1].problems.tolist() if model.refined and model.networks else []
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, TilecastWarning, stacklevel=1)

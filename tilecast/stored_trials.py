@@ -1,0 +1,70 @@
+"""A store's trials, as measurements to train on."""
+
+from __future__ import annotations
+
+import json
+import re
+import statistics
+from collections import defaultdict
+from functools import cache
+
+from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.hardware_models.hardware import Hardware
+from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.catalogue import candidate_from
+from tilecast.kernels.gemm import Gemm
+from tilecast.predictor.measurements import Measurements
+from tilecast.predictor.provenance import Provenance
+from tilecast.store import Conditions, Store
+
+_PROBLEM_KEY = re.compile(r"gemm (\d+)x(\d+)x(\d+) (\w+) (\w+) batch=(\d+) alpha=\S+ beta=(\S+)")
+
+
+def stored_measurements(store: Store, conditions: Conditions) -> Measurements:
+    """Completed measurements only. A candidate that was timed more than once gives its median."""
+    taken: dict[Gemm, dict[Candidate, list[float]]] = defaultdict(lambda: defaultdict(list))
+    problem_of, candidate_of = cache(_problem), cache(_candidate)
+    for key, kernel, config, time_us in store.timed_trials(conditions):
+        if (problem := problem_of(key)) and (candidate := candidate_of(kernel, config)):
+            taken[problem][candidate].append(time_us)
+    times = {
+        problem: {candidate: statistics.median(each) for candidate, each in row.items()}
+        for problem, row in taken.items()
+    }
+    return Measurements(times, provenance=provenance_of(conditions))
+
+
+def provenance_of(conditions: Conditions) -> Provenance:
+    device, _, compiler, timing, kernels = conditions
+    return Provenance(device, compiler, timing, kernels)
+
+
+def newest_conditions(store: Store, hardware: Hardware) -> Conditions | None:
+    """Of the latest search on a device that `hardware` describes."""
+    names = (hardware.product, *hardware.device_names)
+
+    def describes(conditions: Conditions) -> bool:
+        product = conditions.device.rpartition(" (")[0]
+        named = product.endswith(names) or conditions.device == f"replay of {hardware.name}"
+        return named and conditions.compute_units == hardware.limits.compute_units
+
+    return next(filter(describes, (winner.key.conditions for winner in store.winners())), None)
+
+
+def _problem(key: str) -> Gemm | None:
+    """None for a row that was edited into nonsense. The same goes for `_candidate`."""
+    if not (match := _PROBLEM_KEY.fullmatch(str(key))):
+        return None
+    m, n, k, dtype, layout, batch, beta = match.groups()
+    try:
+        return Gemm(int(m), int(n), int(k), dtype, layout, int(batch), beta=float(beta != "0"))
+    except InvalidInputError:
+        return None
+
+
+def _candidate(kernel: str, config: str) -> Candidate | None:
+    try:
+        knobs = {knob: int(value) for knob, value in json.loads(config).items()}
+    except (ValueError, TypeError, AttributeError):
+        return None
+    return candidate_from(kernel, knobs) if min(knobs.values(), default=1) > 0 else None
