@@ -44,29 +44,49 @@ def as_config(knobs):
     return triton.Config(knobs | {"is_split": knobs["split_k"] > 1}, **options)
 
 
-def main():
-    m, n, k = map(int, sys.argv[1].split("x"))
+def applicable(m, n, k):
     solutions = Selector("h100").find_all_solutions(Gemm(m, n, k))
-    ids = {as_config(each.config): each.id for each in solutions if each.kernel == "triton_tiled"}
+    return {each.id: each.config for each in solutions if each.kernel == "triton_tiled"}
+
+
+def timed_tuning(m, n, k, knobs, precompile):
+    """The seconds of the call that tunes, and the id of its winner."""
+    ids = {as_config(dict(config)): id_ for id_, config in knobs.items()}
     tuned = triton.autotune(list(ids), key=["m", "n", "k"], post_hook=finish)(gemm)
     a, b, c = (
         torch.randn(shape, device="cuda", dtype=torch.bfloat16)
         for shape in ((m, k), (n, k), (m, n))
     )
     partials = torch.empty(MAX_WORKSPACE_BYTES // 4, device="cuda")
-    torch.cuda.synchronize()
 
     def grid(meta):
         return triton.cdiv(m, meta["block_m"]) * triton.cdiv(n, meta["block_n"]), meta["split_k"]
 
+    for config in ids if precompile else ():
+        gemm[grid](a, b, c, partials, m, n, k, **config.all_kwargs())
+    torch.cuda.synchronize()
     start = time.perf_counter()
     tuned[grid](a, b, c, partials, m, n, k)
     torch.cuda.synchronize()
     seconds = time.perf_counter() - start
 
     finish({"partials": partials, "c": c, "m": m, "n": n, **tuned.best_config.kwargs})
-    torch.testing.assert_close(c.float(), a.float() @ b.float().T, rtol=2e-2, atol=0.1)
-    print(json.dumps({"seconds": seconds, "configs": len(ids), "id": ids[tuned.best_config]}))
+    tolerance = 0.1 * max(k / 4096, 1) ** 0.5
+    torch.testing.assert_close(c.float(), a.float() @ b.float().T, rtol=2e-2, atol=tolerance)
+    return {"seconds": seconds, "configs": len(ids), "id": ids[tuned.best_config]}
+
+
+def main():
+    """`cold SHAPE` tunes over every config. `warm SHAPE...` tunes over 16, compiled beforehand."""
+    mode, *shapes = sys.argv[1:]
+    results = []
+    for m, n, k in (map(int, shape.split("x")) for shape in shapes):
+        if mode == "warm":
+            unsplit = [(i, c) for i, c in applicable(4096, 4096, 4096).items() if c["split_k"] == 1]
+            results.append(timed_tuning(m, n, k, dict(unsplit[:16]), precompile=True))
+        else:
+            results.append(timed_tuning(m, n, k, applicable(m, n, k), precompile=False))
+    print(json.dumps(results))
 
 
 if __name__ == "__main__":

@@ -4,25 +4,26 @@ python -m benchmarks.guided_quality cpu
 python -m benchmarks.guided_quality cuda [--table OUT.csv.gz]
 
 The two winners are timed afresh, interleaved, so that neither keeps the luck that made it win.
-Each guided winner is also run on new data and compared with a float64 product.
+Unless it is large, a guided winner is also run on new data and compared with a float64 product.
 """
 
 from __future__ import annotations
 
 import argparse
-import contextlib
 import random
 import statistics
 import sys
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from tabulate import tabulate
 
-from benchmarks.problems import varied_problems
-from benchmarks.sweep import table_writer
-from tilecast import Candidate, Gemm, Selector
+from tilecast import Candidate, Gemm, Hardware, Selector, covering_problems
+from tilecast.files.sweep_table import SweepTable
+from tilecast.kernels.catalogue import families_for
 from tilecast.kernels.dtypes import DTYPES, numpy_dtype
-from tilecast.kernels.gemm import operand_shapes
+from tilecast.kernels.gemm import LAYOUTS, operand_shapes, operand_sizes
+from tilecast.predictor.measurements import fingerprint
 
 CPU_PROBLEMS = [
     Gemm(512, 512, 512),
@@ -39,6 +40,7 @@ CPU_PROBLEMS = [
     Gemm(200, 1000, 300, "fp16", "NN"),
 ]
 RETIMINGS = 31
+MOST_ELEMENTS_CHECKED = 1 << 25
 # Of each element's error, over its own size plus a typical one's.
 ERROR_LIMITS = {"fp16": 2e-3, "bf16": 1e-2, "fp32": 1e-4, "tf32": 1e-2}
 
@@ -69,51 +71,71 @@ def worst_error(selector: Selector, problem: Gemm) -> float:
     return float(np.max(np.abs(c.astype(float) - expected) / (np.abs(expected) + typical)))
 
 
+def gpu_problems(hardware: Hardware, count: int) -> dict[str, list[Gemm]]:
+    """The shipped model's sweeps used seeds 1 to 4."""
+    every = {"dtypes": list(DTYPES), "layouts": LAYOUTS}
+    odd = {"layouts": ["NT", "NN"], "unaligned": 1}
+    return {
+        "bf16 NT": covering_problems(hardware, count, seed=11),
+        "mixed": covering_problems(hardware, count - count // 5, seed=12, **every)
+        + covering_problems(hardware, count // 5, seed=13, **odd),
+    }
+
+
+class Row(NamedTuple):
+    # The full search's winner over the guided one's, and over the first pick, timed afresh.
+    guided: float
+    first: float
+    timed: int
+    failed: int
+    # None where the operands are too large to check on the host.
+    right: bool | None
+
+
+def compare(guided: Selector, full: Selector, asked: Gemm, k: int, table: SweepTable | None) -> Row:
+    first = guided.find_best_solution(asked)
+    quick, whole = guided.tune(asked, k), full.tune(asked, mode="full")
+    problem, picks = first.problem, (quick.winner, whole.winner, first)
+    guided_us, full_us, first_us = retime(full, problem, [pick.candidate for pick in picks])
+    small = sum(operand_sizes(problem).values()) <= MOST_ELEMENTS_CHECKED
+    right = worst_error(guided, problem) <= ERROR_LIMITS[problem.dtype] if small else None
+    if table:
+        table.add(problem, whole.trials)
+    failed = sum(trial.status != "timed" for trial in whole.trials)
+    return Row(full_us / guided_us, full_us / first_us, len(quick.trials), failed, right)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device")
-    parser.add_argument("-k", type=int, help="Default: 5 on the CPU and 8 on a GPU.")
-    parser.add_argument("--seed", type=int, default=2, help="Calibration saw seed 1.")
-    parser.add_argument("--per-kind", type=int, default=6)
-    parser.add_argument("--table", help="Keep the full searches' times here.")
+    parser.add_argument("-k", type=int, default=5)
+    parser.add_argument("--shapes", type=int, default=100, help="In each set, on a GPU.")
+    parser.add_argument("--table", type=Path, help="Keep the full searches' times here.")
     arguments = parser.parse_args()
     on_cpu = arguments.device == "cpu"
-    k = arguments.k or (5 if on_cpu else 8)
-    problems = CPU_PROBLEMS if on_cpu else varied_problems(arguments.per_kind, arguments.seed)
     # On the CPU the vendor's library would win most shapes, and hide what the model picks.
     ours = [c for c in Selector("cpu").candidates if c.kernel == "cpu_tiled"] if on_cpu else None
     # Apart, so that neither search sees the other's result.
     guided, full = (Selector.for_device(arguments.device, False, candidates=ours) for _ in "gf")
-
-    rows = []
-    with table_writer(arguments.table) if arguments.table else contextlib.nullcontext() as write:
-        for asked in problems:
-            quick, whole = guided.tune(asked, k), full.tune(asked, mode="full")
-            problem, first = quick.winner.problem, Selector(full.hardware, candidates=ours)
-            picks = [quick.winner, whole.winner, first.find_best_solution(asked)]
-            guided_us, full_us, first_us = retime(full, problem, [p.candidate for p in picks])
-            right = worst_error(guided, problem) <= ERROR_LIMITS[problem.dtype]
-            failed = sum(trial.status != "timed" for trial in whole.trials)
-            as_searched = whole.winner.time_us / quick.winner.time_us
-            ratios = [full_us / guided_us, as_searched, full_us / first_us]
-            rows.append(
-                [str(problem), guided_us, full_us, *ratios, len(whole.trials), failed, right]
-            )
-            if write:
-                write(whole)
-
-    headers = ["problem", "guided us", "full us", "retimed", "as searched", "first pick"]
-    print(tabulate(rows, [*headers, "candidates", "failed", "right"], floatfmt=".3f"))
-    _, _, _, retimed, as_searched, first_pick, counts, failed, right = zip(*rows, strict=True)
-    mean = statistics.geometric_mean
-    print(
-        f"\n{guided.hardware.product}, {len(rows)} problems, guided with k={k} over full:\n"
-        f"  retimed {mean(retimed):.3f} (worst {min(retimed):.3f}), as the searches timed them "
-        f"{mean(as_searched):.3f}; the first pick alone {mean(first_pick):.3f}\n"
-        f"  {sum(right)} of {len(rows)} winners right; {sum(failed)} of {sum(counts)} trials failed"
-    )
-    if not all(right):
-        sys.exit("a winner gave a wrong result")
+    hardware, provenance = full.hardware, full._device()[1].provenance
+    table = arguments.table and SweepTable(arguments.table, families_for(hardware), provenance)
+    sets = {"cpu_tiled": CPU_PROBLEMS} if on_cpu else gpu_problems(hardware, arguments.shapes)
+    print(f"{hardware.product}, model {guided.model.id}, k={arguments.k}")
+    for name, problems in sets.items():
+        if any(fingerprint(problem) in guided.model._trained_on for problem in problems):
+            sys.exit("the model was trained on one of these problems")
+        rows = [compare(guided, full, problem, arguments.k, table) for problem in problems]
+        ratios, first, timed, failed, right = zip(*rows, strict=True)
+        print(
+            f"{name}, {len(rows)} problems: guided {statistics.geometric_mean(ratios):.4f} "
+            f"(worst {min(ratios):.3f}), first pick {statistics.geometric_mean(first):.4f}; "
+            f"{statistics.mean(timed):.1f} timed, {sum(n > arguments.k for n in timed)} widened; "
+            f"{right.count(True)} of {len(right) - right.count(None)} checked winners right; "
+            f"{sum(failed)} trials failed",
+            flush=True,
+        )
+        if False in right:
+            sys.exit("a winner gave a wrong result")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Lookup speed from Python, beside origami's in the same run.
 
-python -m benchmarks.lookup_speed
+python -m benchmarks.lookup_speed [MODEL]
 
 origami must be importable for the comparison; docs/benchmarks.md says how it is set up.
 """
@@ -26,6 +26,8 @@ from tilecast.kernels.gemm import variant_of
 from tilecast.kernels.triton_families import TritonTiled
 
 K = 5
+# Default: the shipped one.
+MODEL = sys.argv[1] if __name__ == "__main__" and sys.argv[1:] else None
 ROUNDS, SHAPES_PER_ROUND = 15, 400
 Shape = tuple[int, int, int]
 # Given shapes, does its preparation and returns the work to be timed.
@@ -61,7 +63,7 @@ def selector_with_a_store(folder: str) -> Selector:
 
 
 def tilecast_contender(how: str, selector: Selector | None = None) -> Contender:
-    selector = selector or Selector("h100")
+    selector = selector or Selector("h100", model=MODEL)
     selector.find_top_solutions(Gemm(7, 64, 64, "bf16"))
 
     def prepare(shapes: list[Shape]) -> Callable[[], object]:
@@ -157,6 +159,9 @@ def main() -> None:
         "uncached, building the Gemm too": tilecast_contender("uncached from sizes"),
         "uncached, asking a store first": tilecast_contender(
             "uncached", selector_with_a_store(store.name)
+        ),
+        "uncached, analytical model alone": tilecast_contender(
+            "uncached", Selector("h100", model="none")
         ),
         "many at once, each": tilecast_contender("many"),
         "cached": tilecast_contender("cached"),

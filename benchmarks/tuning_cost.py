@@ -1,9 +1,10 @@
-"""Wall time to tune one bf16 shape from empty caches, beside `triton.autotune`. Needs a GPU.
+"""Wall time to tune a bf16 shape, beside `triton.autotune`. Needs a GPU and PyTorch.
 
-python -m benchmarks.tuning_cost [MxNxK ...]
+python -m benchmarks.tuning_cost cold [MxNxK ...]
+python -m benchmarks.tuning_cost warm
 
-tilecast is charged for its whole process, imports and CUDA start-up included. The baseline is
-charged only for its tuning call.
+Cold is from empty caches. tilecast is charged for its whole process, imports and CUDA start-up
+included, and the baseline only for its tuning call. Warm is a new shape, with compiled kernels.
 """
 
 from __future__ import annotations
@@ -15,17 +16,19 @@ import subprocess
 import sys
 import tempfile
 import time
+from typing import Any
 
 from benchmarks.guided_quality import retime
-from tilecast import Gemm, Selector
+from tilecast import Gemm, Selector, covering_problems
 
 # Every config applies to the first. The second is too large for most split-K workspaces.
 SHAPES = ("1024x4096x4096", "4096x4096x1024")
 CACHES = ("TILECAST_STORE", "TILECAST_CACHE", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 REPEATS = 3
+BASELINE_SHAPES = 20
 
 
-def with_empty_caches(*arguments: str) -> tuple[float, dict]:
+def with_empty_caches(*arguments: str) -> tuple[float, Any]:
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {name: f"{folder}/{name}" for name in CACHES}
         start = time.perf_counter()
@@ -34,8 +37,7 @@ def with_empty_caches(*arguments: str) -> tuple[float, dict]:
 
 
 def compare(shape: str) -> None:
-    # At k=8, where `guided_quality` scores it, and not at the cheaper default of 5.
-    command = ("tilecast", "tune", shape, "--device", "cuda", "-k", "8", "--json")
+    command = ("tilecast", "tune", shape, "--device", "cuda", "--json")
     runs = [with_empty_caches(*command) for _ in range(REPEATS)]
     seconds, ours = statistics.median(s for s, _ in runs), runs[-1][1]
     print(
@@ -44,7 +46,7 @@ def compare(shape: str) -> None:
         f"{ours['compile_s']:.2f} compiling and {ours['measure_s']:.2f} measuring",
         flush=True,
     )
-    process_s, theirs = with_empty_caches("benchmarks.autotune_baseline", shape)
+    process_s, (theirs,) = with_empty_caches("benchmarks.autotune_baseline", "cold", shape)
     print(
         f"  triton.autotune over {theirs['configs']} configs: {theirs['seconds']:.1f} s "
         f"({process_s:.1f} s as a process), {theirs['seconds'] / seconds:.1f} times as long",
@@ -58,6 +60,34 @@ def compare(shape: str) -> None:
     print(f"  the winners, timed afresh: ours {ours_us:.1f} us, theirs {theirs_us:.1f} us")
 
 
+def warm() -> None:
+    with tempfile.TemporaryDirectory() as store, Selector.for_device("cuda", store) as selector:
+        generated = covering_problems(selector.hardware, 130, seed=21)
+        problems = [problem for problem in generated if problem.batch == 1][:100]
+        everything = [each.candidate for each in selector.explain(problems[0])]
+        selector._device()[0].build(problems[0], everything, to_test=True)
+        ours = []
+        for problem in problems:
+            start = time.perf_counter()
+            selector.tune(problem, k=5)
+            ours.append(time.perf_counter() - start)
+    shapes = [f"{p.m}x{p.n}x{p.k}" for p in problems[:BASELINE_SHAPES]]
+    _, results = with_empty_caches("benchmarks.autotune_baseline", "warm", *shapes)
+    theirs = statistics.median(each["seconds"] for each in results)
+    for name, times in (("all", ours), ("the baseline's", ours[:BASELINE_SHAPES])):
+        median = statistics.median(times)
+        print(
+            f"tilecast, {name} {len(times)} shapes: median {1e3 * median:.1f} ms, "
+            f"longest {1e3 * max(times):.0f} ms; 1/{theirs / median:.0f} of the baseline"
+        )
+    print(f"triton.autotune over 16 configs, {len(results)} shapes: median {theirs:.2f} s")
+
+
 if __name__ == "__main__":
-    for each in sys.argv[1:] or SHAPES:
-        compare(each)
+    if sys.argv[1:] == ["warm"]:
+        warm()
+    elif sys.argv[1:2] == ["cold"]:
+        for each in sys.argv[2:] or SHAPES:
+            compare(each)
+    else:
+        sys.exit(__doc__)

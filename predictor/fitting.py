@@ -112,7 +112,7 @@ def _fit_member(examples: Examples, recipe: Recipe, seed: tuple[int, int]) -> An
         alpha=recipe.decay * (1000 / max(rows, 50)) ** 0.7 * batch,
         batch_size=batch,
         max_iter=epochs_per_stage,
-        n_iter_no_change=epochs_per_stage + 1,
+        n_iter_no_change=np.inf,
         random_state=np.random.RandomState(seed),
         warm_start=True,
     )

@@ -12,7 +12,6 @@ Floats = NDArray[Any] | Any
 
 # In octaves outside the training range: up to NEAR a network has full trust, and from FAR none.
 NEAR, FAR = 1.0, 4.0
-_OWN_SHARE_OF_DOUBT = 0.05
 
 
 class Uncertainty(NamedTuple):
@@ -28,10 +27,7 @@ class Uncertainty(NamedTuple):
         return np.sqrt(self.least_variance + self.variance_per_spread * spread)
 
     def widened(self, variance: float) -> Uncertainty:
-        """By an error that is mostly common to a problem's candidates."""
-        least = self.least_variance + variance
-        own = self.order_share**2 * self.least_variance + _OWN_SHARE_OF_DOUBT * variance
-        return Uncertainty(least, self.variance_per_spread, (own / least) ** 0.5)
+        return self._replace(least_variance=self.least_variance + variance)
 
 
 class Network(NamedTuple):

@@ -43,8 +43,8 @@ except ImportError:
 _SOLUTION_SLOTS = tuple(getattr(Solution, field.name) for field in fields(Solution))
 # The analytical model's deviation over its first picks, on H100 problems that its calibration
 # never saw. For a GPU that it was never scored on, and for a CPU, these are wide guesses.
-_MEASURED_UNCERTAINTY, _UNCHECKED_UNCERTAINTY, _CPU_UNCERTAINTY = 0.2, 0.4, 0.8
-_ANALYTICAL_ORDER_SHARE = 0.4
+_MEASURED_UNCERTAINTY, _UNCHECKED_UNCERTAINTY, _CPU_UNCERTAINTY = 0.165, 0.4, 0.8
+_ANALYTICAL_ORDER_SHARE = 0.5
 _GPU_PROBES = ((16, 64, 128, 4, 3, 4, 8), (128, 128, 64, 8, 3, 1, 8))
 _CPU_PROBES = ((16, 64, 64, 4, 16, 1), (128, 256, 256, 4, 16, 2))
 

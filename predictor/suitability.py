@@ -23,7 +23,7 @@ SHIPPED_FOLDER = Path(descriptions.__file__).parent / "fitted"
 _SHIPPED = {"h100": "h100", "h200": "h100"}
 # Of the analytical model's uncertainty, what returns when a model is used on another device.
 # Set on the H200.
-_BORROWED_SHARE = 0.3
+_BORROWED_SHARE = 0.15
 
 
 def given_model(choice: PathLike | Model) -> Model:

@@ -1,4 +1,6 @@
+import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +10,8 @@ from hypothesis import settings
 
 from tilecast import Selector, UnavailableError
 from tilecast.bench import cuda_driver
+from tilecast.cli.app import main
+from tilecast.predictor import foreign_training, gemm_training
 
 ROOT = Path(__file__).parent.parent
 
@@ -74,3 +78,33 @@ def python():
         )
 
     return run
+
+
+@pytest.fixture
+def tilecast(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, status=0):
+        with pytest.raises(SystemExit) as exited:
+            main(shlex.split(line))
+        out, err = capsys.readouterr()
+        assert exited.value.code == status, err
+        if status:
+            assert out == ""
+            return err
+        return json.loads(out) if "--json" in line else out
+
+    return run
+
+
+@pytest.fixture
+def hasty(monkeypatch):
+    """Brief training, for tests of the plumbing around it."""
+    brief = {"members": 2, "least_steps": 160, "most_steps": 160}
+    monkeypatch.setattr(gemm_training, "RECIPE", gemm_training.RECIPE._replace(**brief))
+    for name in ("ORDER", "_LEVEL", "_SMOOTH"):
+        monkeypatch.setattr(
+            foreign_training, name, getattr(foreign_training, name)._replace(**brief)
+        )
+    # Worker processes would not see any of this.
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")

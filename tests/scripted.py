@@ -1,12 +1,33 @@
 """A device whose kernels take whatever time, and fail in whatever way, a test says."""
 
+import itertools
 from contextlib import contextmanager
 
-from tilecast import Selector, load_hardware
+import numpy as np
+
+from tilecast import Model, Selector, load_hardware
 from tilecast.bench.runtime import Setup
+from tilecast.predictor.correction import WIDTHS
+from tilecast.predictor.network import Network, Uncertainty
+from tilecast.predictor.ranker import analytical_signature
+
+
+def flat_model(uncertainty, exponent=0.0):
+    """The analytical model times 2 ** exponent, at any size, and as sure as a test says."""
+    weights = tuple(np.zeros((1, *shape), np.float32) for shape in itertools.pairwise(WIDTHS))
+    biases = tuple(np.full((1, width), exponent, np.float32) for width in WIDTHS[1:])
+    anywhere = np.full(WIDTHS[0], 1e3, np.float32)
+    network = Network(
+        weights, biases, -anywhere, anywhere, np.zeros(0, int), Uncertainty(uncertainty**2)
+    )
+    return Model(
+        "h100", networks=(network,), analytical=analytical_signature(load_hardware("h100"))
+    )
 
 
 class ScriptedRuntime:
+    is_real = True
+
     def __init__(self, hardware="h100", time=None, compiles=None, checks=None, **setup):
         self.hardware = load_hardware(hardware) if isinstance(hardware, str) else hardware
         self.setup = Setup("scripted", 132, "compiler 1", "script")._replace(**setup)
@@ -20,7 +41,9 @@ class ScriptedRuntime:
         return [candidate for batch in self.batches for candidate in batch]
 
     def selector(self, **options):
-        return Selector._over(self, **options)
+        """Unless a test gives a model, no scripted time surprises it."""
+        vague = flat_model(100) if self.hardware == load_hardware("h100") else "none"
+        return Selector._over(self, **{"model": vague} | options)
 
     def build(self, problem, candidates, to_test):
         self.batches.append(list(candidates))
@@ -42,4 +65,5 @@ class ScriptedRuntime:
 
 
 def ranked(problem, hardware="h100"):
-    return [solution.candidate for solution in Selector(hardware).find_all_solutions(problem)]
+    solutions = Selector(hardware, model="none").find_all_solutions(problem)
+    return [solution.candidate for solution in solutions]

@@ -1,27 +1,7 @@
-import json
-import shlex
 
 import pytest
 
 from tests.conftest import NO_GPU, ROOT
-from tilecast.cli.app import main
-
-
-@pytest.fixture
-def tilecast(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(line, status=0):
-        with pytest.raises(SystemExit) as exited:
-            main(shlex.split(line))
-        out, err = capsys.readouterr()
-        assert exited.value.code == status, err
-        if status:
-            assert out == ""
-            return err
-        return json.loads(out) if "--json" in line else out
-
-    return run
 
 
 def test_rank_as_json(tilecast):

@@ -59,7 +59,7 @@ def test_other_bad_arguments():
 
 def test_best_is_the_first_and_an_empty_catalogue_has_none():
     assert SHARED.find_best_solution(PROBLEM) == SHARED.find_top_solutions(PROBLEM, 8)[0]
-    empty = Selector("h100", candidates=[])
+    empty = Selector("h100", candidates=[], model="none")
     top = empty.find_top_solutions(PROBLEM)
     assert (top, top.exhausted, empty.find_best_solution(PROBLEM)) == ((), True, None)
     assert empty.cache_info().size == 0
@@ -112,7 +112,7 @@ def test_many_at_once_equals_one_by_one():
 
 @given(problems())
 def test_the_shortcut_to_a_ranker_never_mixes_variants(problem):
-    assert SHARED._ranker(problem) is SHARED._ranker_for(variant_of(problem))
+    assert SHARED._ranker(problem) is SHARED._rankers._ranker_for(variant_of(problem))
 
 
 def test_the_cache_counts_respects_k_and_is_bounded(monkeypatch):

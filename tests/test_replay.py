@@ -3,7 +3,8 @@ import gzip
 import pytest
 
 from tilecast import Gemm, InvalidInputError, Selector, UnavailableError
-from tilecast.tables import read_table
+from tilecast.files.columns import Schema
+from tilecast.files.tables import read_tables
 
 HEADER = "m,n,k,block_m,block_n,block_k,num_warps,num_stages,split_k,time_us,samples"
 ROWS = ["64,64,1024,16,32,64,4,3,1,10.5,9", "64,64,1024,64,64,64,4,3,2,9.25,9"]
@@ -15,6 +16,10 @@ def saved(tmp_path, content):
     path = tmp_path / "table.csv"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     return path
+
+
+def read_table(path):
+    return read_tables([path], Schema()).times
 
 
 def replaying(path):
@@ -54,7 +59,7 @@ def test_another_tables_results_are_no_hit(tmp_path):
     ],
 )
 def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
-    times = read_table(saved(tmp_path, content))[0]
+    times = read_table(saved(tmp_path, content))
     assert {c.values: us for c, us in times.pop(PROBLEM).items()} == {
         (16, 32, 64, 4, 3, 1, 8): 10.5,
         (64, 64, 64, 4, 3, 2, 8): 9.25,
@@ -64,7 +69,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
 
 def test_repeated_rows_give_their_median(tmp_path):
     repeats = CLEAN + ROWS[0].replace("10.5", "11") + "\n" + ROWS[0].replace("10.5", "90")
-    assert sorted(read_table(saved(tmp_path, repeats))[0][PROBLEM].values()) == [9.25, 11]
+    assert sorted(read_table(saved(tmp_path, repeats))[PROBLEM].values()) == [9.25, 11]
 
 
 @pytest.mark.parametrize(
@@ -74,7 +79,7 @@ def test_repeated_rows_give_their_median(tmp_path):
         (CLEAN.replace("split_k", "splits"), "no column split_k"),
         (CLEAN.replace("samples", "m"), "two columns named m"),
         (CLEAN.replace("9.25", "fast"), "line 3: time_us is 'fast'"),
-        (CLEAN.replace("9.25", "nan"), "line 3: time_us is 'nan'"),
+        (CLEAN.replace("9.25", "-1"), "line 3: time_us is '-1'"),
         (CLEAN.replace("9.25", "9,25"), "line 3: 12 cells under 11 columns"),
         (CLEAN.replace("1024", "1.024", 1), "line 2: k is '1.024'"),
         (CLEAN[:-8], "line 3: 9 cells"),

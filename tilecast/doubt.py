@@ -18,12 +18,12 @@ from tilecast.predictor.solution import Solution
 Times = Mapping[Candidate, float]
 
 # A candidate is worth timing if it is expected to gain this share of the best time.
-_WORTHWHILE_GAIN = 0.002
+_WORTHWHILE_GAIN = 0.009
 _MOST_AT_ONCE = 12
 # In deviations. Errors have heavy tails, so a sound model passes this on a few problems in 100.
 _SURPRISE = 3.5
 # No smaller miss is worth a wider search, however sure the model was.
-_LEAST_MISS = math.log(1.1)
+_LEAST_MISS = math.log(1.07)
 _SECOND_OPINIONS = 5
 # Where the ranking is sampled, as shares of its length.
 _PROBES = (1 / 16, 1 / 4, 1 / 2, 1)
@@ -67,15 +67,20 @@ class Forecast:
         """What the model got wrong, if it is more than its uncertainty allows."""
         first, fastest = self._first(times), min(times, key=times.__getitem__)
         best_us, deviation = times[fastest], self._deviation[first]
-        miss = abs(math.log(best_us) - self._predicted[first])
         took = f"took {best_us:.3g} us where {math.exp(self._predicted[first]):.3g} was predicted"
-        if miss > max(_SURPRISE * deviation, _LEAST_MISS):
+        # Averaging takes out some of each candidate's own error, and none of the common one.
+        own = self._order_share**2
+        expected = deviation * math.sqrt(1 - own + own / len(times))
+        errors = [math.log(us) - self._predicted[candidate] for candidate, us in times.items()]
+        # Unless the best time is off too, one or two poor picks are to blame, and cost nothing.
+        miss = min(abs(statistics.median(errors)), abs(math.log(best_us) - self._predicted[first]))
+        if miss > max(_SURPRISE * expected, _LEAST_MISS):
             return f"the model's best pick {took}"
         learned, analytical = (
             statistics.fmean(abs(math.log(us) - model[c]) for c, us in times.items())
             for model in (self._predicted, self._analytical)
         )
-        if learned > max(deviation, 2 * analytical + _LEAST_MISS):
+        if learned > max(expected, 1.5 * analytical + _LEAST_MISS):
             return f"the model's best pick {took}, and the analytical model was much closer"
         lead = math.log(times[first] / best_us)
         pair = math.hypot(self._order_deviation(first), self._order_deviation(fastest))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 import time
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
@@ -17,7 +18,8 @@ from tilecast.kernels.trial import Status, Trial
 from tilecast.predictor.solution import Solution
 from tilecast.results import TuneResult, TuningError
 
-_CLEAR_LEAD = 1.01
+_COSTLY_LEAD = 1.05
+_ON_PROBATION = "the model was wrong on a recent problem"
 
 
 class Search:
@@ -34,11 +36,14 @@ class Search:
         self._resources = ExitStack()
         self._testbed: Testbed | None = None
         self._started, self._compile_s = time.perf_counter(), 0.0
+        # Whether widening found a winner well ahead of the model's picks.
+        self.model_was_wrong = False
 
     def guided(
-        self, forecast: Forecast, k: int | None, incumbents: Collection[Candidate]
+        self, forecast: Forecast, k: int | None, incumbents: Collection[Candidate], wary: bool
     ) -> TuneResult:
-        """With no `k`, it times as many as could still win."""
+        """With no `k`, it times as many as could still win. If `wary`, it checks the model
+        even when nothing surprises."""
         leading = set(self._waiting[:k] if k else forecast.contenders({}, self._waiting))
         picks, count = [c for c in self._waiting if c in leading or c in incumbents], len(leading)
         with self._resources:
@@ -52,21 +57,30 @@ class Search:
             while not (surprise := forecast.contradiction(self._times)) and not k:
                 if not self._race(forecast.contenders(self._times, self._waiting)):
                     break
+            surprise = surprise or (_ON_PROBATION if wary else None)
             did = self._widen(forecast) if surprise and self._waiting else None
             result = self._result("guided" if self._waiting else "full")
             return replace(result, note=did and f"{surprise}, so {did}")
 
     def _widen(self, forecast: Forecast) -> str:
         """Searches as much further as a sample of the rest calls for, and says what it did."""
-        best_us, probes = min(self._times.values()), forecast.probes(self._waiting)
+        picks, probes = list(self._times), forecast.probes(self._waiting)
         self._race(probes)
-        if not forecast.analytical_order_holds(self._times):
+        times = self._times
+        typical_us = statistics.median(times[candidate] for candidate in picks)
+        if not forecast.analytical_order_holds(times):
             self._race(self._waiting)
-            return "others were sampled; they did not follow the model, so all were timed"
-        if min(self._times.values()) > best_us / _CLEAR_LEAD:
-            return f"{len(probes)} others were sampled; none was clearly faster"
-        self._race([c for c in forecast.shortlist() if c in self._waiting])
-        return "others were sampled; one was faster, so the whole shortlist was timed"
+            did = "others were sampled; they did not follow the model, so all were timed"
+        elif any(times.get(candidate, typical_us) < typical_us for candidate in probes):
+            self._race([c for c in forecast.shortlist() if c in self._waiting])
+            did = (
+                "others were sampled; one beat half of its picks, so the whole shortlist was timed"
+            )
+        else:
+            did = f"{len(probes)} others were sampled; they were slower"
+        lead = min(self._times[candidate] for candidate in picks) / min(self._times.values())
+        self.model_was_wrong = lead > _COSTLY_LEAD
+        return did
 
     def _race(self, newcomers: Sequence[Candidate]) -> bool:
         """Times them beside the leader, since the clock may have drifted. False if none came."""

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from tilecast.results import Refinement, TuneResult
 
 MODES = ("guided", "full", "predict")
+# After the model proves wrong, this many searches check it whether or not it surprises.
+_PROBATION = 8
 
 
 class Selector(Lookup):
@@ -53,6 +55,7 @@ class Selector(Lookup):
         self._records: Records | None = None
         self._device_lock = threading.RLock()
         self._refit_lock = threading.Lock()
+        self._probation = 0
 
     @classmethod
     def for_device(
@@ -208,6 +211,7 @@ class Selector(Lookup):
     def _pin(self, model: Model) -> None:
         # The whole catalogue, so that a stored result means the same under any model.
         self._use(Rankers(self.hardware, model, self._chosen, whole_catalogue=True))
+        self._probation = 0
 
     def _device(self) -> tuple[Runtime, Records]:
         if self._runtime is None or self._records is None:
@@ -243,7 +247,9 @@ class Selector(Lookup):
         if mode == "full" or not self.hardware.speeds:
             result = replace(search.full(), note=self._why_no_model())
         else:
-            result = search.guided(self._forecast(problem, ranked), k, records.incumbents(problem))
+            forecast, wary = self._forecast(problem, ranked), self._probation > 0
+            result = search.guided(forecast, k, records.incumbents(problem), wary)
+            self._probation = _PROBATION if search.model_was_wrong else self._probation - wary
         if failed := unbuildable_family(result.trials):
             _warn(f"no {failed.kernel} kernel builds, so nothing is stored; mend: {failed.reason}")
         else:

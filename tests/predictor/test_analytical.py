@@ -2,14 +2,20 @@
 
 import statistics
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
-from benchmarks.model_quality import efficiencies, model_ranking
+import tilecast
 from benchmarks.tables import split
-from tilecast import Candidate, Gemm, Selector, load_hardware
+from tilecast import Candidate, Gemm, load_hardware
 from tilecast.hardware_models.descriptions import described_names
 from tilecast.kernels.triton_families import TritonTiled
+from tilecast.predictor.evaluation import model_outcomes
+from tilecast.predictor.measurements import Measurements
+from tilecast.predictor.model import ANALYTICAL
+
+Selector = partial(tilecast.Selector, model="none")
 
 
 @pytest.mark.parametrize(
@@ -22,14 +28,11 @@ from tilecast.kernels.triton_families import TritonTiled
 )
 def test_efficiency_on_problems_that_calibration_never_saw(table, hardware, at_1, at_8):
     _, unseen = split(table)
-    ranking = model_ranking(hardware)
-    assert statistics.geometric_mean(efficiencies(unseen, ranking, 1)) >= at_1
-    assert statistics.geometric_mean(efficiencies(unseen, ranking, 8)) >= at_8
-    errors = [
-        abs(best.predicted_us / unseen[best.problem][best.candidate] - 1)
-        for best in map(Selector(hardware).find_best_solution, unseen)
-    ]
-    assert statistics.median(errors) < 0.12
+    outcomes = model_outcomes(ANALYTICAL, load_hardware(hardware), Measurements(unseen)).values()
+    assert statistics.geometric_mean(each.efficiencies[0] for each in outcomes) >= at_1
+    assert statistics.geometric_mean(each.efficiencies[7] for each in outcomes) >= at_8
+    first_picks = (each.picks[0] for each in outcomes)
+    assert statistics.median(abs(p.predicted_us / p.measured_us - 1) for p in first_picks) < 0.12
 
 
 def explain(problem, hardware="h100", cus=0, **knobs):

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 
 from tests.strategies import hardware_names, problems
 from tilecast import Candidate, Gemm, Selector
+from tilecast.kernels.catalogue import candidates_for
+from tilecast.kernels.gemm import variant_of
 from tilecast.kernels.triton_families import TritonTiled
 from tilecast.predictor import ranker as ranker_module
 
@@ -25,7 +27,8 @@ def test_the_c_core_equals_the_definition_bit_for_bit(name, problem, k):
     top = ranker.top(problem, k)
     assert top == ranker.top_by_definition(problem, k)
     for solution in top[-1:]:
-        assert ranker.predict(problem, ranker.rows[solution.candidate]) == solution.predicted_us
+        expected = (solution.predicted_us, solution.uncertainty)
+        assert ranker.predict(problem, ranker.rows[solution.candidate]) == expected
 
 
 @pytest.mark.parametrize("count", [1, 63, 64, 65, 1024, 1025, 3000])
@@ -66,3 +69,22 @@ def test_ties_go_to_intensity_then_to_the_longer_side(m, n, first):
     ranker = Selector("h100", candidates=candidates)._ranker(Gemm(m, n, 64, "bf16"))
     order = [tiles[row] for row in ranker._tie_ranks[m >= n].argsort()]
     assert order == [first, first[::-1], (64, 64), (32, 256)]
+
+
+@settings(max_examples=200)
+@given(problems())
+def test_they_agree_on_corrections_that_add_up(problem):
+    (shipped,) = Selector("h100").model.networks
+    fewer = {name: tuple(a[:2] for a in getattr(shipped, name)) for name in ("weights", "biases")}
+    networks = (shipped, shipped._replace(**fewer, high=shipped.high - 0.01 * shipped.high.clip(0)))
+    ranker = stacked(variant_of(problem), networks)
+    top = ranker.top(problem, 40)
+    assert top == ranker.top_by_definition(problem, 40)
+    for each in top[::13]:
+        row = ranker.rows[each.candidate]
+        assert ranker.predict(problem, row) == (each.predicted_us, each.uncertainty)
+
+
+def stacked(variant, networks):
+    hardware = Selector("h100").hardware
+    return ranker_module.Ranker(candidates_for(hardware, variant), hardware, variant, networks)

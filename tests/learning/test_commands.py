@@ -1,0 +1,203 @@
+"""train, predict and evaluate, as a user calls them."""
+
+import itertools
+import math
+import re
+import statistics
+import sys
+
+import pytest
+
+import tilecast as tc
+from tests.recorded import gemm_rows, read_rows, scan_rows, shapes, trained, write_rows
+from tilecast import Gemm, Selector
+from tilecast.kernels.tiled_space import KNOBS
+from tilecast.predictor.baselines import random_efficiencies
+
+pytestmark = pytest.mark.usefixtures("hasty")
+CONFIG = dict(zip(KNOBS[:6], (64, 64, 64, 4, 3, 1), strict=True))
+ROW = {"m": 64, "n": 256, "k": 128} | CONFIG
+
+
+@pytest.fixture(autouse=True)
+def tables(tmp_path):
+    write_rows(tmp_path / "seen.csv", gemm_rows(shapes(slice(8))))
+    write_rows(tmp_path / "unseen.csv", gemm_rows(shapes(slice(400, 406))))
+    write_rows(tmp_path / "scan.csv", scan_rows(16))
+
+
+def test_train_is_repeatable_to_the_byte(tilecast, tmp_path):
+    document = tilecast("train seen.csv --hardware h100 -o a.npz --json")
+    assert "held-out problems" in tilecast("train seen.csv --hardware h100 -o b")
+    assert (tmp_path / "a.npz").read_bytes() == (tmp_path / "b").read_bytes()
+    assert (document["problems"], document["after"]["problems"]) == (8, 8)
+    assert tilecast("rank 64x64x64 --hardware h100 --model b --json")["model"] == document["model"]
+
+
+def test_rows_with_no_exact_time_teach_nothing(tmp_path):
+    rows = gemm_rows(shapes(slice(8)))
+    inexact = [
+        rows[0] | {"num_stages": 2, "time_us": time, "status": status, "predicted_us": 0.1}
+        for time, status in [(1, "cut_off"), (1, "Cut-off"), (1, "predicted"), (1, "wrong_output")]
+        + [(time, "") for time in ("", "nan", "inf")]
+    ]
+    polluted = tc.train(write_rows(tmp_path / "more.csv", rows + inexact), "h100")
+    assert (polluted.model.id, polluted.left_out) == (
+        tc.train(tmp_path / "seen.csv", "h100").model.id,
+        7,
+    )
+
+
+def test_with_no_data_the_model_is_the_analytical_one(tmp_path):
+    with pytest.warns(tc.TilecastWarning, match="nothing was learnt"):
+        empty = tc.train(write_rows(tmp_path / "t.csv", [ROW | {"time_us": ""}]), "h100").model
+    empty.save(tmp_path / "m.npz")
+    ours, plain = (Selector("h100", model=each) for each in (tmp_path / "m.npz", "none"))
+    assert ours.find_all_solutions(Gemm(99, 512, 512)) == plain.find_all_solutions(
+        Gemm(99, 512, 512)
+    )
+
+
+@pytest.mark.parametrize("model", [None, "none"])
+def test_predict_ranks_as_a_lookup_does(tmp_path, model):
+    problem = Gemm(300, 2048, 1024)
+    solutions = Selector("h100", model=model).find_all_solutions(problem)[:-1][::-1]
+    rows = [{"m": 300, "n": 2048, "k": 1024} | each.config for each in solutions]
+    found = tc.predict(write_rows(tmp_path / "t.csv", rows), "h100", model=model)
+    assert found.rank == list(range(len(rows)))[::-1]
+    assert found.predicted_us == [each.predicted_us for each in solutions]
+    assert found.uncertainty == [each.uncertainty for each in solutions]
+
+
+def test_predict_keeps_each_rows_text_and_ignores_its_time(tilecast, tmp_path):
+    rows = [
+        ROW | {"m": " 064", "time_us": "fast", "note": 'caf\xe9, "quoted"\nline'},
+        ROW | {"block_m": 48, "num_stages": 7, "time_us": "1e-3", "note": ""},
+        ROW | {"split_k": 16, "time_us": "-1", "note": "K is too short"},
+        ROW | {"block_k": 4096, "time_us": "", "note": "too much shared memory"},
+        ROW | {"time_us": "9", "note": "a repeat"},
+    ]
+    write_rows(tmp_path / "t.csv", rows)
+    assert tilecast("predict t.csv --hardware h100 -o out.csv --json")["cannot_run"] == 2
+    written = read_rows(tmp_path / "out.csv")
+    ranks, times = ([row.pop(name) for row in written] for name in ("rank", "predicted_us"))
+    assert written == read_rows(tmp_path / "t.csv")
+    assert (sorted(ranks[:2]), ranks[2:], times[2:]) == (
+        ["0", "1"],
+        ["", "", ranks[0]],
+        ["", "", times[0]],
+    )
+    tilecast("predict out.csv --hardware h100 -o again.csv")
+    assert (tmp_path / "again.csv").read_bytes() == (tmp_path / "out.csv").read_bytes()
+
+
+def test_any_kernel_goes_through_the_same_commands(tilecast, tmp_path):
+    rows = [{"rank": row.pop("Width"), **row} for row in scan_rows(16)]
+    write_rows(tmp_path / "lora.csv", rows)
+    write_rows(tmp_path / "new.csv", [rows[0] | {"BLOCK": 96, "method": "new"}, rows[1]])
+    tilecast("train lora.csv --problem rank,precision --hardware h100 -o lora.npz")
+    tilecast("predict new.csv --model lora.npz -o out.csv")
+    written = read_rows(tmp_path / "out.csv")
+    assert {row["tilecast_rank"] for row in written} == {"0", "1"}
+    assert {row["rank"] for row in written} == {str(rows[0]["rank"])}
+    document = tilecast(
+        "evaluate lora.csv --problem rank,precision --folds 2 --report r.html --json"
+    )
+    assert list(document["rankings"]) == ["model", "nearest shape", "best fixed list", "random"]
+    assert (document["model"], document["problems"]) == (None, 16)
+
+
+def test_evaluate_scores_only_unseen_problems_and_agrees_with_predict(tilecast, tmp_path):
+    trained()[0].save(tmp_path / "m.npz")
+    document = tilecast("evaluate seen.csv unseen.csv --hardware h100 --model m.npz --json")
+    assert (document["problems"], "8 that were are left out" in document["method"]) == (6, True)
+    tilecast("predict unseen.csv --hardware h100 --model m.npz -o out.csv")
+    scores = []
+    for _, group in itertools.groupby(read_rows(tmp_path / "out.csv"), lambda r: r["m"] + r["n"]):
+        times = {row["rank"]: float(row["time_us"]) for row in group}
+        scores.append(min(times.values()) / times["0"])
+    model, *others = document["rankings"].values()
+    assert model["efficiency"]["1"] == pytest.approx(statistics.geometric_mean(scores))
+    assert (
+        model["worst"]["1"] == document["worst"][0]["efficiency"]["1"] == pytest.approx(min(scores))
+    )
+    assert len(others) == 4
+    assert all(each["efficiency"]["1"] < model["efficiency"]["1"] for each in others)
+
+
+def test_a_model_is_never_scored_on_its_own_training(tilecast):
+    tilecast("train seen.csv --hardware h100 -o m.npz")
+    text = tilecast("evaluate seen.csv --hardware h100 --model m.npz")
+    assert "cross-validated in 4 folds" in text
+    for name in ("analytical only", "nearest shape", "best fixed list", "random", "worst problems"):
+        assert name in text
+
+
+def test_a_baseline_never_learns_from_the_problem_that_it_is_scored_on(tmp_path):
+    rows = [
+        ROW | {"m": m, "block_m": block, "time_us": 10 if block == fast else 20}
+        for m, fast in ((100, 32), (101, 64))
+        for block in (32, 64)
+    ]
+    rankings = tc.evaluate(write_rows(tmp_path / "t.csv", rows), "h100", model="none").rankings
+    for name in ("nearest shape", "best fixed list"):
+        assert (rankings[name].efficiency[1], rankings[name].efficiency[2]) == (0.5, 1)
+
+
+def test_random_is_the_mean_over_every_draw():
+    times = [3.0, 1.0, 2.0, 8.0, 5.0]
+    draws = [itertools.combinations(times, min(k, 5)) for k in (1, 3, 9)]
+    expected = [math.exp(statistics.mean(-math.log(min(d)) for d in each)) for each in draws]
+    assert random_efficiencies(times, (1, 3, 9)) == pytest.approx(expected)
+
+
+def test_the_report_needs_no_other_file_and_a_tables_text_stays_text(tilecast, tmp_path):
+    rows = [row | {"precision": "<script>$^$"} for row in scan_rows(6)]
+    write_rows(tmp_path / "<b>.csv", rows)
+    tilecast("evaluate <b>.csv --problem width,precision --folds 2 --report page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert "&lt;script&gt;" in page
+    assert not re.search("<script|<b>|<link|http", re.sub('base64,[^"]*', "", page))
+    assert re.findall('src="(.{14})', page) == ["data:image/png"] * 4
+
+
+def test_without_matplotlib_the_report_is_refused_before_any_work(tilecast, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    monkeypatch.delitem(sys.modules, "tilecast.learning.report", raising=False)
+    assert "report extra" in tilecast("evaluate absent.csv --hardware h100 --report r.html", 2)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train --hardware h100 -o m.npz", "nothing to train on"),
+        ("train seen.csv --hardware h100", "give -o MODEL"),
+        ("train seen.csv -o m.npz", "give --hardware"),
+        ("train seen.csv --hardware cpu -o m.npz", "triton_tiled does not run on cpu"),
+        ("train seen.csv --hardware h100 -o seen.csv", "would be overwritten"),
+        ("train seen.csv --hardware h100 -o nowhere/m.npz", "no such folder"),
+        ("train seen.csv --hardware h100 -o m.npz --seed -1", "the seed is -1"),
+        ("train scan.csv --hardware h100 -o m.npz", "no column m, n, k; add it, or for another"),
+        ("train scan.csv --problem depth -o m.npz", "has no column depth"),
+        ("train scan.csv --problem width,time_us -o m.npz", "time_us is the result"),
+        ("train scan.csv --problem width,precision,block,method -o m.npz", "no column left"),
+        ("train --store nowhere --hardware h100", "there is no store"),
+        ("predict seen.csv --hardware h100 -o seen.csv", "would be overwritten"),
+        ("predict seen.csv --hardware h100 --model seen.csv -o o.csv", "is no tilecast model"),
+        ("predict seen.csv --hardware h100 --model absent.npz -o o.csv", "cannot read absent.npz"),
+        ("evaluate seen.csv --hardware h100 --folds 1", "folds is 1"),
+        ("evaluate seen.csv --hardware h100 --folds 2 --model none", "leave out --model"),
+        ("evaluate scan.csv --problem width,precision --model none", "does not know the table's"),
+        ("sweep -o t.csv --device cpu --budget soon", "the budget is 'soon'"),
+        ("sweep -o t.csv --device cpu --shapes 0", "0 shapes"),
+        ("sweep -o t.csv --device cpu --shapes 2 --workload seen.csv", "drop them or --workload"),
+        ("sweep -o t.csv --device cpu --workload scan.csv", "line 1: 6 cells under 3 columns"),
+        ("sweep -o nowhere/t.csv --device cpu --shapes 1", "cannot write"),
+        ("tune 8x8x8 --device cpu -k some", "k is 'some'"),
+    ],
+)
+def test_bad_input_gets_one_line_and_loses_nothing(tilecast, tmp_path, line, message):
+    before = {path: path.read_bytes() for path in tmp_path.glob("*.*")}
+    (error,) = tilecast(line, 2).splitlines()
+    assert message in error
+    assert {path: path.read_bytes() for path in tmp_path.glob("*.*")} == before

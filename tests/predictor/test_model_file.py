@@ -1,0 +1,148 @@
+import io
+import json
+import random
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.conftest import ROOT
+from tests.scripted import ScriptedRuntime, flat_model
+from tilecast import Gemm, InvalidInputError, Selector, TilecastWarning, load_hardware, load_model
+from tilecast.predictor import suitability
+from tilecast.predictor.provenance import Provenance
+
+FORMATS = ROOT / "tests" / "formats"
+GEMM, SCAN = FORMATS / "model-1.npz", FORMATS / "model-1-scan.npz"
+PROBLEM = Gemm(512, 4096, 4096)
+
+
+def edited(tmp_path, source=GEMM, header=(), **arrays):
+    with np.load(source) as saved:
+        content = dict(saved) | arrays
+    text = json.dumps(json.loads(content["header"].tobytes()) | dict(header))
+    content["header"] = np.frombuffer(text.encode(), np.uint8)
+    np.savez(tmp_path / "edited.npz", **{k: v for k, v in content.items() if v is not None})
+    return tmp_path / "edited.npz"
+
+
+def test_version_1_gives_the_answers_that_it_gave_when_it_was_written():
+    expected = json.loads((FORMATS / "model-1.json").read_text())
+    for path, problem in ((GEMM, PROBLEM), (SCAN, {"width": 3000, "precision": "double"})):
+        top = Selector("h100", model=path).find_top_solutions(problem, 3)
+        assert [[each.id, pytest.approx(each.predicted_us, 1e-4)] for each in top] == expected[
+            path.name
+        ]
+
+
+@pytest.mark.parametrize("source", [GEMM, SCAN])
+def test_saving_again_loses_nothing_and_gives_the_same_bytes(tmp_path, source):
+    load_model(source).save(tmp_path / "once")
+    load_model(tmp_path / "once").save(tmp_path / "twice")
+    assert (tmp_path / "once").read_bytes() == (tmp_path / "twice").read_bytes()
+    with np.load(source) as before, np.load(tmp_path / "twice") as after:
+        assert all(np.array_equal(before[name], after[name]) for name in before)
+
+
+def test_the_shipped_model_records_its_origin_and_is_not_stale():
+    model = Selector("h100").model
+    assert (model.hardware, model.provenance.device) == ("h100", "NVIDIA H100 80GB HBM3 (sm_90)")
+    assert model.provenance.timing == "device events, gated, cold cache"
+    assert "triton_tiled@" in model.provenance.kernel_version
+    assert suitability._differences(model, load_hardware("h100"), Provenance()) == []
+    assert len(model._candidates[None]) > 1000
+
+
+def test_who_gets_the_shipped_model():
+    h100 = load_hardware("h100")
+    slower = replace(h100, speeds=replace(h100.speeds, clock_mhz=1000.0))
+    assert Selector("h200").model is Selector("h100").model
+    assert {Selector(each).model.id for each in ("a100", "mi300x", "cpu", slower)} == {"analytical"}
+    own, borrowed = (Selector(n).find_best_solution(PROBLEM).uncertainty for n in ("h100", "h200"))
+    assert borrowed > own
+
+
+def test_a_damaged_shipped_model_warns_and_the_analytical_one_serves(tmp_path, monkeypatch):
+    monkeypatch.setattr(suitability, "SHIPPED_FOLDER", tmp_path)
+    with pytest.warns(TilecastWarning, match="using the analytical model"):
+        assert suitability._shipped.__wrapped__("h100").id == "analytical"
+
+
+def test_a_given_model_ranks_its_own_candidates_and_a_device_adds_the_catalogue():
+    own = Selector("h100", model=GEMM).find_all_solutions(PROBLEM)
+    assert {each.config["split_k"] for each in own} == {1}
+    on_device = ScriptedRuntime().selector(model=GEMM).find_all_solutions(PROBLEM)
+    assert len(on_device) == len(Selector("h100").find_all_solutions(PROBLEM))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"header": {"format_version": 2}}, "has format 2 and this tilecast reads 1"),
+        ({"header": {"format": "other"}}, "another format's name"),
+        ({"header": {"features": ["m"]}}, "its features are unknown"),
+        ({"header": {"uncertainties": [[-1, 0, 1]]}}, "a wild uncertainty"),
+        ({"0.weights1": None}, "it has no '0.weights1'"),
+        ({"0.low": np.zeros(3)}, "its layers do not fit"),
+        ({"0.biases2": np.full((2, 1), np.nan)}, "biases2 has a wild number"),
+        ({"0.low": np.array([print], object)}, "allow_pickle=False"),
+        ({"candidates": np.frombuffer(b"[1", np.uint8)}, "is damaged"),
+        ({"source": SCAN, "header": {"encoding": [[], [], 0, []]}}, "is damaged"),
+    ],
+)
+def test_a_damaged_model_is_refused_with_the_cause(tmp_path, change, message):
+    with pytest.raises(InvalidInputError, match=re.escape(message)):
+        Selector("h100", model=edited(tmp_path, **change))
+
+
+def test_no_cut_or_flipped_byte_gives_a_traceback_or_another_model(tmp_path):
+    whole, rng, refused = GEMM.read_bytes(), random.Random(0), 0
+    plain = io.BytesIO()
+    np.save(plain, np.zeros(3))
+    flips = (rng.randrange(len(whole)) for _ in range(60))
+    contents = [whole[:at] + bytes([whole[at] ^ 16]) + whole[at + 1 :] for at in flips]
+    for content in [b"", b"m,n,k\n", plain.getvalue(), whole[:100], whole[:-30], *contents]:
+        (tmp_path / "model.npz").write_bytes(content)
+        try:
+            assert load_model(tmp_path / "model.npz").id == load_model(GEMM).id
+        except InvalidInputError as error:
+            refused += "model.npz is damaged" in str(error)
+    assert refused > 50
+
+
+@pytest.mark.parametrize(
+    ("hardware", "header", "message"),
+    [
+        ("h200", {}, "trained for h100 and not h200"),
+        ("h100", {"kernel_version": "triton_tiled@old"}, "another version of triton_tiled"),
+        ("h100", {"analytical": 0.0}, "version of the analytical model"),
+    ],
+)
+def test_a_foreign_or_stale_model_is_used_with_a_warning(tmp_path, hardware, header, message):
+    with pytest.warns(TilecastWarning, match=message):
+        selector = Selector(hardware, model=edited(tmp_path, header=header))
+    assert selector.model.id == load_model(GEMM).id
+
+
+def test_a_device_warns_of_another_compiler():
+    model = replace(flat_model(0.1), provenance=Provenance(compiler="compiler 0"))
+    with pytest.warns(TilecastWarning, match="with the compiler compiler 0 and not compiler 1"):
+        ScriptedRuntime().selector(model=model)
+
+
+def test_a_gpus_model_is_refused_on_a_cpu():
+    for model in (GEMM, Selector("h100").model):
+        with pytest.raises(InvalidInputError, match="do not run on cpu"):
+            Selector("cpu", model=model)
+
+
+def test_loading_and_serving_import_no_learning_library(python):
+    done = python(
+        "-c",
+        f"import sys, tilecast as tc; tc.Selector('h100', model={str(GEMM)!r}).find_top_solutions("
+        f"tc.Gemm(64, 64, 64)); tc.Selector('h100', model={str(SCAN)!r}).find_top_solutions("
+        "dict(width=9, precision='single')); print(*sys.modules)",
+    )
+    assert "tilecast.predictor.foreign_ranker" in done.stdout, done.stderr
+    assert not {"sklearn", "scipy", "joblib", "triton"} & set(done.stdout.split())
