@@ -18,6 +18,7 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parent.parent
 INSPECT = """
 import json, importlib.metadata as metadata, tilecast.predictor._core
+assert tilecast.Selector("h100").model.id != "analytical", "the shipped model is missing"
 tops = {file.parts[0] for file in metadata.files("tilecast")}
 print(json.dumps(sorted(top for top in tops if top != ".." and not top.endswith(".dist-info"))))
 """
@@ -49,7 +50,7 @@ def try_install(folder: Path, how: str) -> None:
     run(folder, programs / "pip", "install", source)
 
     installed = json.loads(run(folder, programs / "python", "-c", INSPECT))
-    print(f"from a {how}: site-packages gains {installed}, with the C core")
+    print(f"from a {how}: site-packages gains {installed}, with the C core and the shipped model")
     if installed != ["tilecast"]:
         sys.exit("only tilecast may be installed")
     for expected in ("measured", "stored"):

@@ -7,8 +7,10 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 
+from tilecast.hardware_models.descriptions import described
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.hardware_models.hardware import Hardware
+from tilecast.hardware_models.paths import PathLike
 from tilecast.kernels.dtypes import DTYPES
 from tilecast.kernels.gemm import VECTOR_BYTES, Gemm, operand_sizes
 
@@ -29,7 +31,7 @@ _STEPS = tuple(1.2207440846057595 ** -(axis + 1) for axis in range(3))
 
 
 def covering_problems(
-    hardware: Hardware,
+    hardware: PathLike | Hardware,
     count: int,
     *,
     dtypes: Sequence[str] = (),
@@ -43,11 +45,14 @@ def covering_problems(
     batched, and the share `unaligned` has an odd N or K. Each dtype, layout and alignment has
     its own binaries to compile.
     """
+    hardware = described(hardware)
     if not isinstance(count, int) or not 0 < count <= MOST_PROBLEMS:
         raise InvalidInputError(f"{count!r} shapes were asked for; give 1 to {MOST_PROBLEMS:,}")
     if not 0 <= unaligned <= 1:
         raise InvalidInputError(f"the unaligned share is {unaligned!r}; give 0 to 1")
-    kinds = itertools.product(dtypes or [hardware.default_dtype], layouts or ["NT"])
+    kinds = itertools.product(
+        _listed(dtypes) or [hardware.default_dtype], _listed(layouts) or ["NT"]
+    )
     turns = itertools.cycle([Gemm(1, 1, 1, dtype, layout) for dtype, layout in kinds])
     rng = random.Random(seed)
     points = _points(_CPU_SIDES if hardware.is_cpu else _GPU_SIDES, rng)
@@ -61,6 +66,10 @@ def covering_problems(
             raise InvalidInputError(f"no generated shape suits {hardware.name}; give a workload")
         found[problem] = None
     return list(found)
+
+
+def _listed(names: Sequence[str]) -> Sequence[str]:
+    return names.split(",") if isinstance(names, str) else names
 
 
 def _points(sides: Sequence[tuple[int, int]], rng: random.Random) -> Iterator[list[float]]:

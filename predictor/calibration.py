@@ -21,6 +21,8 @@ _ROWS_TO_SPEND = 20_000
 # Errors have heavier tails than a normal distribution's, so the two are matched at one point:
 # 90% lie within 1.645 deviations.
 _COVERED, _DEVIATIONS = 0.9, 1.645
+# Members that agree more closely than this say nothing by their spread.
+_LEAST_SPREAD = 1e-6
 
 
 class Score(NamedTuple):
@@ -38,22 +40,17 @@ class Score(NamedTuple):
         return no_worse and better and self.time_error <= 1.2 * other.time_error
 
 
-class HeldOut(NamedTuple):
-    rows: NDArray[np.intp]
-    mean: Floats
-    spread: Floats
-
-
 def hold_out(
     problems: NDArray[np.int64],
     eligible: Mask,
-    fit_and_predict: Callable[[Mask, Mask], tuple[Floats, Floats]],
-) -> HeldOut:
-    """Predicts folds of the `eligible` rows, each from a fit to all other rows."""
+    fit_and_predict: Callable[[Mask, Mask], tuple[Floats, ...]],
+) -> list[Floats]:
+    """Predicts folds of the `eligible` rows, each from a fit to all other rows.
+
+    Gives those rows' numbers and then each of the function's columns, or nothing for one row.
+    """
     parts = [(np.flatnonzero(f), *fit_and_predict(~f, f)) for f in _folds(problems, eligible)]
-    if not parts:
-        return HeldOut(np.empty(0, np.intp), np.empty(0), np.empty(0))
-    return HeldOut(*map(np.concatenate, zip(*parts, strict=True)))
+    return list(map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _folds(problems: NDArray[np.int64], eligible: Mask) -> Iterator[Mask]:
@@ -92,13 +89,13 @@ def calibrated(
         return Uncertainty(prior**2)
     judged = places(predicted, problems) < JUDGED_PICKS
     errors, spread, problems = (measured - predicted)[judged], spread[judged], problems[judged]
-    typical = max(float(spread.mean()), 1e-12)
+    typical = max(float(spread.mean()), _LEAST_SPREAD)
 
     def misfit(share: float) -> float:
         shape = np.sqrt(1 - share + share * spread / typical)
         return float(np.log(np.mean(np.abs(errors) / shape) + 1e-9) + np.mean(np.log(shape)))
 
-    share = min(np.linspace(0, 0.9, 10).tolist(), key=misfit)
+    share = min(np.linspace(0, 0.9, 10).tolist(), key=misfit) if typical > _LEAST_SPREAD else 0.0
     shape = np.sqrt(1 - share + share * spread / typical)
     _, groups, counts = np.unique(problems, return_inverse=True, return_counts=True)
     variance = max(deviation_of(errors / shape) ** 2, prior**2 / len(counts))

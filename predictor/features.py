@@ -12,7 +12,7 @@ import numpy as np
 
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
-from tilecast.kernels.gemm import Gemm, Variant
+from tilecast.kernels.gemm import VECTOR_BYTES, Gemm, Variant
 from tilecast.kernels.tiling import Column, Tiling
 from tilecast.predictor.analytical import Cost, sizes_of
 from tilecast.predictor.coefficients import Coefficients
@@ -63,6 +63,17 @@ def rough_exp2(exponents: Floats) -> Floats:
     whole = np.floor(clipped)
     f, (a, b, c, d) = clipped - whole, _EXP_TERMS
     return np.ldexp(_ONE + f * (a + f * (b + f * (c + f * d))), whole.astype(np.int32))
+
+
+def kind_of(hardware: Hardware, variant: Variant) -> str:
+    """Each kind has its own network. They go wrong in different ways, and one small network
+    for each ranks better than one for all, at the same cost to a lookup."""
+    if not (hardware.speeds and hardware.speeds.matrix_flops_per_cycle(variant.dtype)):
+        return "no matrix unit"
+    if variant.itemsize == 4:
+        return "32-bit"
+    aligned = min(variant.a_access_bytes, variant.b_access_bytes) == VECTOR_BYTES
+    return "16-bit" if aligned else "16-bit unaligned"
 
 
 def problem_features(problem: Gemm, model: Coefficients) -> Floats:

@@ -23,8 +23,8 @@ class Recipe(NamedTuple):
     hidden: tuple[int, ...]
     members: int
     epochs: int = 64
-    least_steps: int = 1000
-    most_steps: int = 16_000
+    least_steps: int = 600
+    most_steps: int = 24_000
     learning_rate: float = 0.01
     # Weight decay at 1,000 rows. More rows need less.
     decay: float = 1.5e-3
@@ -41,6 +41,10 @@ class Examples(NamedTuple):
     weights: Floats
     # The fingerprint of each row's problem.
     problems: NDArray[np.int64]
+
+    @property
+    def level(self) -> float:
+        return float(np.average(self.targets, weights=self.weights))
 
     def where(self, rows: NDArray[Any]) -> Examples:
         return Examples(*(column[rows] for column in self))
@@ -65,7 +69,7 @@ def fit_network(examples: Examples, recipe: Recipe, seed: int) -> Network:
     centre, scale = features.mean(axis=0, dtype=float), features.std(axis=0, dtype=float)
     # A feature that never varies gets no weight, whatever it is later.
     scale[scale < 1e-4] = np.inf
-    level = np.average(examples.targets, weights=examples.weights)
+    level = examples.level
     standard = Examples(
         ((features - centre.astype(np.float32)) / scale.astype(np.float32)).astype(np.float32),
         (examples.targets - level) * _TARGET_SCALE,

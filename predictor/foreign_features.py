@@ -43,7 +43,8 @@ class Column(NamedTuple):
         return bool(self.span) and self.span[0] >= 1
 
     def numbers(self, values: Sequence[Value]) -> Floats:
-        if not self.names and (text := next((v for v in values if isinstance(v, str)), None)):
+        text = next((value for value in values if isinstance(value, str)), None)
+        if text is not None and not self.names:
             raise InvalidInputError(f"{self.name} is {text!r}, and the model knows it as a number")
         least = self.span[0] if self.span else 0
         return np.array([least if isinstance(value, str) else value for value in values], float)

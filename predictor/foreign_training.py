@@ -82,19 +82,23 @@ def train_foreign(measurements: Measurements, hardware: Hardware | None, seed: i
         return best + unsoftened(mean), spread + best_spread
 
     held = hold_out(rows.fingerprints, np.full(len(rows.measured), True), fit_and_predict)
-    _, _, measured, slowdowns, groups = rows.where(held.rows)
-    uncertainty = calibrated(held.mean, measured, held.spread, groups, _PRIOR_DEVIATION)
+    unseen, predicted, spread = held or [np.empty(0, np.intp)] * 3
+    _, _, measured, slowdowns, groups = rows.where(unseen)
+    uncertainty = calibrated(predicted, measured, spread, groups, _PRIOR_DEVIATION)
     encoding, order, level = _fit(rows, encoding, seed)
     model = Model(
         hardware=hardware.name if hardware else "",
         provenance=measurements.provenance,
-        networks=(order._replace(uncertainty=uncertainty), level),
+        networks=(
+            order._replace(uncertainty=uncertainty, kind="order"),
+            level._replace(kind="level"),
+        ),
         timed=listed({None: candidates}),
         ranks_catalogue=False,
         encoding=encoding,
         failures=tuple(_failures(measurements)),
     )
-    return Fit(model, (score(held.mean, measured, slowdowns, groups),) if len(groups) else ())
+    return Fit(model, (score(predicted, measured, slowdowns, groups),) if problems[1:] else ())
 
 
 def _require_knobs(encoding: Encoding, table: Measurements, candidates: list[Candidate]) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +12,10 @@ from numpy.typing import NDArray
 
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.hardware_models.hardware import Hardware
-from tilecast.kernels.gemm import Gemm
-from tilecast.predictor.calibration import HeldOut, Mask, Score, calibrated, hold_out, score
+from tilecast.kernels.gemm import Gemm, Variant
+from tilecast.predictor.calibration import Mask, Score, calibrated, hold_out, score
 from tilecast.predictor.correction import MOST_NETWORKS, SHORTLIST, WIDTHS
-from tilecast.predictor.features import REACH
+from tilecast.predictor.features import REACH, kind_of
 from tilecast.predictor.fitting import (
     Examples,
     Recipe,
@@ -22,9 +23,9 @@ from tilecast.predictor.fitting import (
     fit_network,
     problem_means,
 )
-from tilecast.predictor.measurements import Measurements, by_variant, fingerprint
+from tilecast.predictor.measurements import Group, Measurements, by_variant, fingerprint
 from tilecast.predictor.model import Model, listed
-from tilecast.predictor.network import Floats, trust_at
+from tilecast.predictor.network import Floats, Network, trust_at
 from tilecast.predictor.ranker import Ranker, analytical_signature, analytical_uncertainty
 from tilecast.predictor.rankers import require_analytical
 
@@ -32,6 +33,7 @@ RECIPE = Recipe(hidden=WIDTHS[1:-1], members=3)
 # Of each problem's timed candidates, in analytical order: all of the first, and a few others, so
 # that the correction is sane on the poorer shortlist of a narrow catalogue.
 _LEADING, _OTHERS = 48, 12
+_ENOUGH_TO_CALIBRATE = 20
 _LN_2 = math.log(2)
 
 
@@ -44,16 +46,19 @@ class _Rows(NamedTuple):
     shortlisted: Mask
     problems: NDArray[np.int64]
 
-    def predicted_by(self, model: Model) -> Floats:
+    def where(self, rows: Mask | NDArray[np.intp]) -> _Rows:
+        return _Rows._make(column[rows] for column in self)
+
+    @staticmethod
+    def join(parts: Iterable[_Rows]) -> _Rows:
+        return _Rows._make(map(np.concatenate, zip(*parts, strict=True)))
+
+    def predicted_by(self, model: Model, kind: str) -> Floats:
         predicted = self.analytical
-        for network in model.networks:
+        for network in (each for each in model.networks if each.kind == kind):
             trust = trust_at(network.distance(self.features, REACH))
             predicted = predicted + _LN_2 * trust * network.predict(self.features)[0]
         return predicted
-
-    def score(self, predicted: Floats) -> Score:
-        columns = (predicted, self.measured, self.slowdowns, self.problems)
-        return score(*(column[self.shortlisted] for column in columns))
 
 
 class Fit(NamedTuple):
@@ -72,54 +77,84 @@ def train_gemm(
     rivals: Sequence[Model] = (),
     seen: Collection[int] = (),
 ) -> Fit:
-    """Adds a network to `base`. No problem whose fingerprint is in `seen` is held out."""
+    """Adds to `base` a network for each kind of problem in the measurements.
+
+    No problem whose fingerprint is in `seen` counts towards the scores.
+    """
     require_analytical(hardware, {c for times in measurements.times.values() for c in times})
-    if len(base.networks) >= MOST_NETWORKS:
-        raise InvalidInputError(f"{base.id} has {MOST_NETWORKS} corrections already; start afresh")
-    if not (parts := list(_problem_rows(measurements, hardware))):
+    groups = by_variant(measurements.times)
+    networks, held_rows, held_times = [], [], []
+    for kind, rows in _rows_by_kind(measurements, groups, hardware):
+        if sum(network.kind == kind for network in base.networks) >= MOST_NETWORKS:
+            raise InvalidInputError(f"{base.id} takes no more corrections; train a new model")
+        several = rows.problems[0] != rows.problems[-1]
+        # With rivals, a network has to prove itself, and one problem cannot show that.
+        if rivals and not several:
+            continue
+        new = ~np.isin(rows.problems, list(seen))
+        prior = analytical_uncertainty(hardware)
+        network, held, predicted = _fit(rows, rows.predicted_by(base, kind), new, prior, seed)
+        networks.append(network._replace(kind=kind))
+        if several and (scored := new[held] & rows.shortlisted[held]).any():
+            held_rows.append(unseen := rows.where(held[scored]))
+            others = (unseen.predicted_by(each, kind) for each in (base, *rivals))
+            held_times.append([predicted[scored], *others])
+    if not networks:
         return Fit(base if base.networks else Model(hardware.name))
-    rows = _Rows(
-        *map(np.concatenate, zip(*sorted(parts, key=lambda p: p.problems[0]), strict=True))
-    )
-    before = rows.predicted_by(base)
-    targets = (rows.measured - before) / _LN_2
-    examples = Examples(rows.features, targets, contender_weights(rows.slowdowns), rows.problems)
-
-    def fit_and_predict(training: Mask, testing: Mask) -> tuple[Floats, Floats]:
-        network = fit_network(examples.where(training), RECIPE, seed)
-        mean, spread = network.predict(rows.features[testing])
-        return mean * trust_at(network.distance(rows.features[testing], REACH)), spread
-
-    held = hold_out(rows.problems, ~np.isin(rows.problems, list(seen)), fit_and_predict)
-    share = _useful_share(examples.where(held.rows), held)
-    unseen = _Rows._make(column[held.rows] for column in rows)
-    predicted = before[held.rows] + _LN_2 * share * held.mean
-    columns = (predicted, unseen.measured, share**2 * held.spread, unseen.problems)
-    judged, measured, spread, problems = (column[unseen.shortlisted] for column in columns)
-    uncertainty = calibrated(judged, measured, spread, problems, analytical_uncertainty(hardware))
-    network = fit_network(examples, RECIPE, seed).scaled(share)._replace(uncertainty=uncertainty)
     model = Model(
         hardware=hardware.name,
         provenance=measurements.provenance,
-        networks=(*base.networks, network),
-        timed=listed({v: each.candidates for v, each in by_variant(measurements.times).items()}),
+        networks=(*base.networks, *networks),
+        timed=listed({variant: group.candidates for variant, group in groups.items()}),
         ranks_catalogue=False,
         analytical=analytical_signature(hardware),
     )
-    if not len(judged):
+    if not held_rows:
         return Fit(model)
-    others = (unseen.predicted_by(each) for each in (base, *rivals))
-    return Fit(model, tuple(map(unseen.score, (predicted, *others))))
+    unseen = _Rows.join(held_rows)
+    truth = (unseen.measured, unseen.slowdowns, unseen.problems)
+    return Fit(model, tuple(score(each, *truth) for each in np.hstack(held_times)))
 
 
-def _problem_rows(measurements: Measurements, hardware: Hardware) -> Iterator[_Rows]:
-    for variant, (candidates, problems) in by_variant(measurements.times).items():
+def _fit(
+    rows: _Rows, before: Floats, new: Mask, prior: float, seed: int
+) -> tuple[Network, NDArray[np.intp], Floats]:
+    """A calibrated network, the rows that were held out, and what fits without them predicted."""
+    targets = (rows.measured - before) / _LN_2
+    examples = Examples(rows.features, targets, contender_weights(rows.slowdowns), rows.problems)
+
+    def fit_and_predict(training: Mask, testing: Mask) -> tuple[Floats, ...]:
+        known, features = examples.where(training), rows.features[testing]
+        network = fit_network(known, RECIPE, seed)
+        mean, spread = network.predict(features)
+        trust = _LN_2 * trust_at(network.distance(features, REACH))
+        return before[testing] + trust * known.level, trust * (mean - known.level), spread
+
+    enough_are_new = len(np.unique(rows.problems[new])) >= _ENOUGH_TO_CALIBRATE
+    parts = hold_out(rows.problems, new | (not enough_are_new), fit_and_predict)
+    held, levelled, detail, spread = parts or [np.empty(0, np.intp)] * 4
+    unseen = rows.where(held)
+    share = _useful_share(unseen, levelled, detail) if parts else 1.0
+    predicted = levelled + share * detail
+    columns = (predicted, unseen.measured, share**2 * spread, unseen.problems)
+    judged, measured, spread, problems = (column[unseen.shortlisted] for column in columns)
+    uncertainty = calibrated(judged, measured, spread, problems, prior)
+    network = fit_network(examples, RECIPE, seed).scaled(share, about=examples.level)
+    return network._replace(uncertainty=uncertainty), held, predicted
+
+
+def _rows_by_kind(
+    measurements: Measurements, groups: Mapping[Variant, Group], hardware: Hardware
+) -> Iterator[tuple[str, _Rows]]:
+    parts = defaultdict(list)
+    for variant, (candidates, problems) in groups.items():
         ranker = Ranker(candidates, hardware, variant)
         for problem in problems:
             timed = measurements.times[problem].items()
-            times = {ranker.rows[c]: us for c, us in timed if not c.family.last_resort}
-            if times:
-                yield _rows_of(ranker, problem, times)
+            if times := {ranker.rows[c]: us for c, us in timed if not c.family.last_resort}:
+                parts[kind_of(hardware, variant)].append(_rows_of(ranker, problem, times))
+    for kind in sorted(parts):
+        yield kind, _Rows.join(sorted(parts.pop(kind), key=lambda rows: rows.problems[0]))
 
 
 def _rows_of(ranker: Ranker, problem: Gemm, times: dict[int, float]) -> _Rows:
@@ -139,14 +174,21 @@ def _rows_of(ranker: Ranker, problem: Gemm, times: dict[int, float]) -> _Rows:
     )
 
 
-def _useful_share(examples: Examples, held: HeldOut) -> float:
-    """How much of the correction holds on unseen problems: little, if it is fitted to noise."""
-    if not len(held.rows):
-        return 1.0
+def _useful_share(unseen: _Rows, levelled: Floats, detail: Floats) -> float:
+    """How much to keep of what the network adds to a constant correction.
+
+    Little, if that is fitted to noise, and never so much that first picks get slower.
+    """
+    weights = contender_weights(unseen.slowdowns)
 
     def loss(share: float) -> float:
-        errors = examples.targets - share * held.mean
-        offsets = problem_means(errors, examples.weights, examples.problems)
-        return float(examples.weights @ np.abs(errors - RECIPE.forgiven * offsets))
+        errors = unseen.measured - levelled - share * detail
+        offsets = problem_means(errors, weights, unseen.problems)
+        return float(weights @ np.abs(errors - RECIPE.forgiven * offsets))
 
-    return float(min(np.linspace(0, 1, 11).tolist(), key=loss))
+    def efficiency(share: float) -> float:
+        columns = (levelled + share * detail, unseen.measured, unseen.slowdowns, unseen.problems)
+        return score(*(column[unseen.shortlisted] for column in columns)).efficiency_at_1
+
+    shares: list[float] = np.linspace(0, 1, 11).tolist()
+    return min((each for each in shares if efficiency(each) >= efficiency(0)), key=loss)

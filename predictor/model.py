@@ -35,14 +35,14 @@ class Model:
     # The name of the description that it was trained for.
     hardware: str = ""
     provenance: Provenance = field(default_factory=Provenance)
-    # For a GEMM, corrections that add up. For another kernel, the order's and then the level's.
+    # For a GEMM, corrections: those of one kind add up. For another kernel, order and level.
     networks: tuple[Network, ...] = ()
     # The candidates that training saw, from `listed`. Text, since a lookup seldom needs them.
     timed: str = "{}"
     # False where it ranks those candidates alone.
     ranks_catalogue: bool = True
-    # Whether the last network came from a store's trials, and the next refit replaces it.
-    refined: bool = False
+    # How many of the last networks came from a store's trials. The next refit replaces them.
+    refined: int = 0
     # Tells when the analytical model under it has changed.
     analytical: float = 0.0
     # These two are for a kernel that has no analytical model.

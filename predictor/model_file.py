@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import io
+import itertools
 import json
 import math
 import os
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,6 @@ from tilecast.predictor.provenance import Provenance
 FORMAT = "tilecast-model"
 FORMAT_VERSION = 1
 
-_LAYERS = 3
 _LARGEST_BYTES = 256 << 20
 # Far beyond any fitted value, and small enough that no sum overflows.
 _LARGEST_NUMBER = 1e9
@@ -41,16 +42,20 @@ def save_model(model: Model, path: str | os.PathLike[str]) -> None:
         "features": None if model.encoding else NAMES,
         "encoding": model.encoding,
         "failures": model.failures,
-        "uncertainties": [network.uncertainty for network in model.networks],
+        "networks": [
+            {name: getattr(network, name) for name in ("kind", "members", "widths", "uncertainty")}
+            | {"problems": len(network.problems)}
+            for network in model.networks
+        ],
     }
-    arrays: dict[str, Any] = {"header": _text(json.dumps(header)), "candidates": _text(model.timed)}
-    for place, network in enumerate(model.networks):
-        arrays |= {
-            f"{place}.{name}": getattr(network, name) for name in ("low", "high", "problems")
-        }
-        for layer in range(_LAYERS):
-            arrays[f"{place}.weights{layer}"] = network.weights[layer]
-            arrays[f"{place}.biases{layer}"] = network.biases[layer]
+    # In two arrays for all the networks, because each array costs a lookup's start-up time.
+    parts = (part for n in model.networks for part in (n.low, n.high, *n.weights, *n.biases))
+    arrays: dict[str, Any] = {
+        "header": _text(json.dumps(header)),
+        "candidates": _text(model.timed),
+        "parameters": np.concatenate([[], *(part.ravel() for part in parts)]).astype("<f4"),
+        "problems": np.array([p for n in model.networks for p in n.problems.tolist()], "<i8"),
+    }
     content = io.BytesIO()
     np.savez_compressed(content, **arrays)
     write_atomically(user_path(path, "the output"), content.getvalue())
@@ -111,44 +116,46 @@ def _model(path: Path, arrays: dict[str, Any]) -> Model:
     model = Model(
         hardware=str(header["hardware"]),
         provenance=Provenance(*(str(header[name]) for name in Provenance._fields)),
-        networks=tuple(_network(arrays, *entry) for entry in enumerate(header["uncertainties"])),
+        networks=tuple(_networks(header["networks"], arrays)),
         timed=arrays["candidates"].tobytes().decode(),
         ranks_catalogue=bool(header["ranks_catalogue"]),
-        refined=bool(header["refined"]),
+        refined=int(header["refined"]),
         analytical=float(header["analytical"]),
         encoding=header["encoding"] and _encoding(*header["encoding"]),
         failures=tuple(Failure(tuple(v), int(c), value) for v, c, value in header["failures"]),
     )
     if model.encoding is None:
         _require(header["features"] == list(NAMES), "its features are unknown")
-        _require(len(model.networks) <= MOST_NETWORKS, "it has too many networks")
+        _require(0 <= model.refined <= len(model.networks), "a wrong count")
+        kinds = [network.kind for network in model.networks]
         for network in model.networks:
+            _require(kinds.count(network.kind) <= MOST_NETWORKS, "it has too many networks")
             _require(network.widths == WIDTHS and network.members <= MOST_MEMBERS, "a wrong shape")
     return model
 
 
-def _network(arrays: dict[str, Any], place: int, uncertainty: list[float]) -> Network:
-    def numbers(name: str) -> Any:
-        array = arrays[f"{place}.{name}"].astype(np.float32)
-        _require(bool((np.abs(array) < _LARGEST_NUMBER).all()), f"{name} has a wild number")
-        return array
+def _networks(entries: list[dict[str, Any]], arrays: dict[str, Any]) -> Iterator[Network]:
+    parameters = arrays["parameters"].astype(np.float32).ravel()
+    problems = arrays["problems"].astype(np.int64).ravel()
+    _require(bool((np.abs(parameters) < _LARGEST_NUMBER).all()), "a parameter is wild")
 
-    network = Network(
-        tuple(numbers(f"weights{layer}") for layer in range(_LAYERS)),
-        tuple(numbers(f"biases{layer}") for layer in range(_LAYERS)),
-        numbers("low"),
-        numbers("high"),
-        arrays[f"{place}.problems"].astype(np.int64).ravel(),
-        Uncertainty(*map(float, uncertainty)),
-    )
-    members, widths = network.members, network.widths
-    shapes = [array.shape for array in (*network.weights, *network.biases, *network[2:4])]
-    expected: list[tuple[int, ...]] = [(members, *widths[at : at + 2]) for at in range(_LAYERS)]
-    expected += [(members, width) for width in widths[1:]] + [widths[:1]] * 2
-    _require(shapes == expected and members > 0 and widths[-1] == 1, "its layers do not fit")
-    _require(bool((network.low <= network.high).all()), "a range is empty")
-    _require(all(0 <= each < math.inf for each in network.uncertainty), "a wild uncertainty")
-    return network
+    def take(*shape: int) -> Any:
+        nonlocal parameters
+        _require(min(shape) > 0 and math.prod(shape) <= len(parameters), "its layers do not fit")
+        taken, parameters = parameters[: math.prod(shape)], parameters[math.prod(shape) :]
+        return taken.reshape(shape)
+
+    for entry in entries:
+        members, widths, count = entry["members"], entry["widths"], entry["problems"]
+        low, high = take(widths[0]), take(widths[0])
+        weights = tuple(take(members, *layer) for layer in itertools.pairwise(widths))
+        biases = tuple(take(members, width) for width in widths[1:])
+        uncertainty = Uncertainty(*map(float, entry["uncertainty"]))
+        _require(bool((low <= high).all()), "a range is empty")
+        _require(all(0 <= each < _LARGEST_NUMBER for each in uncertainty), "an uncertainty is wild")
+        yield Network(weights, biases, low, high, problems[:count], uncertainty, str(entry["kind"]))
+        problems = problems[count:]
+    _require(not len(parameters), "its layers do not fit")
 
 
 def _encoding(problem: Any, knobs: Any, compute_units: int, grids: Any) -> Any:

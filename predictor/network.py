@@ -42,6 +42,8 @@ class Network(NamedTuple):
     # The fingerprints of the problems that it was trained on.
     problems: NDArray[np.int64]
     uncertainty: Uncertainty = Uncertainty()
+    # Which problems it is for, or what it predicts.
+    kind: str = ""
 
     @property
     def members(self) -> int:
@@ -66,10 +68,12 @@ class Network(NamedTuple):
         outside = np.abs(features - np.clip(features, self.low, self.high))
         return (outside * reach).max(axis=-1)
 
-    def scaled(self, factor: float) -> Network:
+    def scaled(self, factor: float, about: float = 0.0) -> Network:
+        """With its outputs that many times as far from `about`."""
+        shift = np.float32((1 - factor) * about)
         return self._replace(
             weights=(*self.weights[:-1], self.weights[-1] * np.float32(factor)),
-            biases=(*self.biases[:-1], self.biases[-1] * np.float32(factor)),
+            biases=(*self.biases[:-1], self.biases[-1] * np.float32(factor) + shift),
         )
 
 

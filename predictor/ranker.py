@@ -27,6 +27,7 @@ from tilecast.predictor.analytical import Cost, cost, sizes_of
 from tilecast.predictor.coefficients import coefficients
 from tilecast.predictor.correction import SHORTLIST, Correction
 from tilecast.predictor.features import (
+    kind_of,
     problem_features,
     rough_exp2,
     schedule_features,
@@ -69,7 +70,8 @@ def analytical_signature(hardware: Hardware) -> float:
 class Ranker:
     """A *row* is a position in `candidates`. Immutable once built.
 
-    The analytical model orders them all, and `networks` re-rank the shortlist.
+    The analytical model orders them all, and the networks of the variant's kind re-rank the
+    shortlist.
     """
 
     def __init__(
@@ -80,7 +82,8 @@ class Ranker:
         networks: Sequence[Network] = (),
     ) -> None:
         self.candidates = candidates
-        self._hardware, self._variant, self._networks = hardware, variant, networks
+        self._hardware, self._variant = hardware, variant
+        self._networks = networks = [n for n in networks if n.kind == kind_of(hardware, variant)]
         tiling = self._tiling = tiling_of(candidates, hardware, variant)
         self.shared_bytes: list[int] = tiling.shared_bytes.astype(np.int64).tolist()
         self._last_resort = np.array([each.family.last_resort for each in candidates], bool)

@@ -18,7 +18,13 @@ def flat_model(uncertainty, exponent=0.0):
     biases = tuple(np.full((1, width), exponent, np.float32) for width in WIDTHS[1:])
     anywhere = np.full(WIDTHS[0], 1e3, np.float32)
     network = Network(
-        weights, biases, -anywhere, anywhere, np.zeros(0, int), Uncertainty(uncertainty**2)
+        weights,
+        biases,
+        -anywhere,
+        anywhere,
+        np.zeros(0, int),
+        Uncertainty(uncertainty**2),
+        "16-bit",
     )
     return Model(
         "h100", networks=(network,), analytical=analytical_signature(load_hardware("h100"))

@@ -1,4 +1,3 @@
-
 import pytest
 
 from tests.conftest import NO_GPU, ROOT

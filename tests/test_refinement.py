@@ -1,14 +1,16 @@
 import sqlite3
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import tilecast as tc
 from tests.recorded import gemm_rows, shapes, write_rows
-from tests.scripted import ScriptedRuntime, flat_model
+from tests.scripted import ScriptedRuntime
 from tilecast import Gemm, Selector, TilecastWarning
 from tilecast.bench.runtime import Failure
 from tilecast.kernels.trial import Status
+from tilecast.predictor.network import Uncertainty
 
 pytestmark = pytest.mark.usefixtures("hasty")
 PLAIN = Selector("a100")
@@ -93,9 +95,12 @@ def test_a_refit_that_is_worse_on_held_out_problems_is_not_adopted(tmp_path):
 def test_a_refit_over_a_given_model_does_not_displace_a_better_default(tmp_path):
     device = Device()
     good = device.tuned(PROBLEMS[::2], store=tmp_path).refine().model
-    wild = replace(flat_model(100, exponent=25), hardware="a100", analytical=good.analytical)
+    (network,), rng = good.networks, np.random.default_rng(0)
+    noise = tuple(rng.normal(0, 0.3, layer.shape).astype(np.float32) for layer in network.weights)
+    vague = network._replace(weights=noise, uncertainty=Uncertainty(1e4))
+    wild = replace(good, networks=(vague,), refined=0)
     other = device.tuned(PROBLEMS[1:8:2], store=tmp_path, model=wild)
-    assert other.refine().adopted
+    assert other.refine().model is not wild
     assert device.tuned([], store=tmp_path).model.id == good.id
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import warnings
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from tilecast.hardware_models.paths import write_atomically
 from tilecast.predictor.measurements import Measurements, fingerprint
 from tilecast.predictor.model import Model
 from tilecast.predictor.model_file import load_model
+from tilecast.predictor.network import Network
 from tilecast.predictor.suitability import shipped_model
 from tilecast.results import Refinement
 from tilecast.store import Conditions
@@ -73,7 +73,7 @@ def refine(
 
     rivals = (current, shelf.default_model(hardware))
     # A rival would have an edge on the problems of its own refit, so those are not held out.
-    seen = {each for model in rivals for each in _refit_problems(model)}
+    seen = {p for model in rivals for each in _parts(model)[1] for p in each.problems.tolist()}
     count = len(trials.times)
     new = sum(fingerprint(problem) not in seen for problem in trials.times)
     if hardware.speeds is None:
@@ -82,12 +82,13 @@ def refine(
         reason = f"{new} tuned problems are new, and judging a refit takes {_LEAST_NEW_PROBLEMS}"
         return Refinement(False, current, count, reason)
 
-    base = replace(current, networks=current.networks[: len(current.networks) - current.refined])
+    base = replace(current, networks=_parts(current)[0], refined=0)
     fit = train_gemm(trials, hardware, base, seed=seed, rivals=rivals, seen=seen)
     if not fit.scores:
-        return Refinement(False, current, count, "no stored trial can be held out to judge it")
+        return Refinement(False, current, count, "too few of the tuned problems are of one kind")
     after, _, before, default = fit.scores
-    refit = replace(fit.model, refined=True, ranks_catalogue=base.ranks_catalogue)
+    added = len(fit.model.networks) - len(base.networks)
+    refit = replace(fit.model, refined=added, ranks_catalogue=base.ranks_catalogue)
     refit = refit if base.ranks_catalogue else replace(refit, timed=base.timed)
     if not after.beats(before):
         shelf.record(count, None)
@@ -99,8 +100,10 @@ def refine(
     )
 
 
-def _refit_problems(model: Model) -> Sequence[int]:
-    return model.networks[-1].problems.tolist() if model.refined and model.networks else []
+def _parts(model: Model) -> tuple[tuple[Network, ...], tuple[Network, ...]]:
+    """The base's networks, and the last refit's."""
+    count = len(model.networks) - model.refined
+    return model.networks[:count], model.networks[count:]
 
 
 def _warn(message: str) -> None:

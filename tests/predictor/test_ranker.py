@@ -74,7 +74,8 @@ def test_ties_go_to_intensity_then_to_the_longer_side(m, n, first):
 @settings(max_examples=200)
 @given(problems())
 def test_they_agree_on_corrections_that_add_up(problem):
-    (shipped,) = Selector("h100").model.networks
+    h100 = Selector("h100")
+    (shipped,) = h100._ranker(problem)._networks
     fewer = {name: tuple(a[:2] for a in getattr(shipped, name)) for name in ("weights", "biases")}
     networks = (shipped, shipped._replace(**fewer, high=shipped.high - 0.01 * shipped.high.clip(0)))
     ranker = stacked(variant_of(problem), networks)
