@@ -122,6 +122,12 @@ def learn_by_tuning(table: Measurements, problems) -> tuple[Model, int]:
 
 def other() -> None:
     """Three draws of 180 problems to train on. Each model is scored on all the others."""
+    names = ("rms_norm_h100", "rms_norm_again_h100")
+    first, again = (measurements(name, OTHER_KERNELS[names[0]]).times for name in names)
+    for k in (1, 5):
+        picks = {p: sorted(times, key=times.get)[:k] for p, times in again.items()}
+        scores = (min(first[p].values()) / min(map(first[p].get, picks[p])) for p in picks)
+        print(f"rms_norm, ranked by a second sweep: {statistics.geometric_mean(scores):.3f} at {k}")
     for name, columns in OTHER_KERNELS.items():
         table = measurements(name, columns)
         problems = sorted(table.times, key=fingerprint)

@@ -117,14 +117,16 @@ static int keep_corrections(Candidates *all, PyObject *corrections) {
         PyObject *packed = PyTuple_GET_ITEM(corrections, all->correction_count);
         if (!PyBytes_Check(packed)) return out_of_date();
         Py_ssize_t each = sizeof(Member) + all->count * sizeof(float[FIRST]);
-        Py_ssize_t rest = PyBytes_GET_SIZE(packed) - sizeof(Calibration);
+        Py_ssize_t before = sizeof(Calibration) + ceil_div(all->count * sizeof(float), LINE) * LINE;
+        Py_ssize_t rest = PyBytes_GET_SIZE(packed) - before;
         if (rest < each || rest % each || rest / each > MOST_MEMBERS) return out_of_date();
         Calibration *calibration = aligned_alloc(LINE, PyBytes_GET_SIZE(packed));
         if (!calibration) return PyErr_NoMemory(), 0;
         memcpy(calibration, PyBytes_AS_STRING(packed), PyBytes_GET_SIZE(packed));
-        const Member *members = (const Member *)(calibration + 1);
+        const Member *members = (const Member *)((char *)calibration + before);
         all->corrections[all->correction_count++] = (Correction){
-            calibration, members, (const float(*)[FIRST])(members + rest / each), rest / each};
+            calibration, (const float *)(calibration + 1), members,
+            (const float(*)[FIRST])(members + rest / each), rest / each};
     }
     return 1;
 }

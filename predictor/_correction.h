@@ -23,8 +23,9 @@ typedef struct {
 } __attribute__((aligned(LINE))) Member;
 
 typedef struct {
-    /* The allocation that holds all three. */
+    /* The allocation that holds all the rest too. */
     Calibration *calibration;
+    const float *least_deviations;
     const Member *members;
     /* What each candidate's own features add to each member's first layer. */
     const float (*starts)[FIRST];
@@ -168,6 +169,7 @@ INLINE void correct(const Correction *correction, int32_t candidates, const int3
             spread[i] += (outputs[e][i] - mean[i]) * (outputs[e][i] - mean[i]);
     for (int i = 0; i < SHORTLIST; i++) {
         float own = sqrtf(c->least_variance + c->variance_per_spread * (spread[i] / members));
+        own = most(own, correction->least_deviations[rows[i]]);
         exponents[i] += trust * mean[i];
         uncertainties[i] += trust * (own - uncertainties[i]);
     }

@@ -34,10 +34,11 @@ class Score(NamedTuple):
     time_error: float
 
     def beats(self, other: Score) -> bool:
-        no_worse = self.efficiency_at_1 >= other.efficiency_at_1
-        better = self.efficiency_at_1 > other.efficiency_at_1 or self.time_error < other.time_error
         # The order matters most, and the median of a few errors is noisy.
-        return no_worse and better and self.time_error <= 1.2 * other.time_error
+        if self.efficiency_at_1 > other.efficiency_at_1:
+            return self.time_error <= 1.2 * other.time_error
+        as_good = self.efficiency_at_1 == other.efficiency_at_1
+        return as_good and self.time_error < 0.85 * other.time_error
 
 
 def hold_out(

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tilecast.predictor.features import FIRST_STATIC, NAMES, PROBLEM_REACH, REACH
+from tilecast.predictor.features import FIRST_STATIC, IS_KNOB, NAMES, PROBLEM_REACH, REACH
 from tilecast.predictor.network import FAR, NEAR, Floats, Network, trust_at
 
 # The C core is compiled for these.
@@ -24,10 +24,14 @@ _STATIC = slice(FIRST_STATIC, None)
 class Correction:
     """One network, for one variant's candidates. What they add to its first layer is kept."""
 
-    def __init__(self, network: Network, static: Floats) -> None:
+    def __init__(self, network: Network, static: Floats, analytical_deviation: Floats) -> None:
         self._network = network
         inside = self._clipped(static, _STATIC)
         self._distance = (np.abs(static - inside) * REACH[_STATIC]).max(initial=0)
+        novelty = np.abs(static - inside)[:, IS_KNOB[_STATIC]].max(axis=1)
+        self._least_deviations = analytical_deviation * np.minimum(
+            novelty / np.float32(FAR - NEAR), 1
+        )
         self._starts = _summed(network.biases[0][:, None], inside, network.weights[0][:, _STATIC])
         self._variances = np.array(network.uncertainty[:2], np.float32)
 
@@ -54,13 +58,15 @@ class Correction:
         mean = np.cumsum(outputs, axis=0)[-1] / members
         spread = np.cumsum(np.square(outputs - mean), axis=0)[-1] / members
         own = np.sqrt(self._variances[0] + self._variances[1] * spread)
+        own = np.maximum(own, self._least_deviations[rows])
         return exponents + trust * mean, deviations + trust * (own - deviations)
 
     def packed(self) -> bytes:
-        """A `Calibration`, each `Member` and the starts, for the C core."""
+        """A `Calibration`, the least deviations, each `Member` and the starts, for the C core."""
         network = self._network
         ranges = (network.low[:FIRST_STATIC], network.high[:FIRST_STATIC], REACH[_PROBLEM])
         structs = [_struct(*ranges, np.array([self._distance, NEAR, FAR]), self._variances)]
+        structs.append(_struct(self._least_deviations))
         for first, second, third, _, second_bias, third_bias in zip(
             *network.weights, *network.biases, strict=True
         ):

@@ -41,6 +41,10 @@ VARIANT_REACH = {
 }  # fmt: skip
 NAMES = (*PROBLEM_REACH, *SCHEDULE, *CANDIDATE, *VARIANT_REACH)
 REACH = np.array([(PROBLEM_REACH | VARIANT_REACH).get(name, 0) for name in NAMES], np.float32)
+# Knobs outside their training range keep the correction, so that one problem's candidates stay
+# comparable, and only grow less certain.
+_KNOBS = ("block_m", "block_n", "step_bytes", "warps", "stages", "split_k")
+IS_KNOB = np.array([name in _KNOBS for name in NAMES])
 # The features before this one depend on the problem's size.
 FIRST_STATIC = len(PROBLEM_REACH) + len(SCHEDULE)
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.hardware_models.hardware import Hardware
+from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.gemm import Gemm, Variant
 from tilecast.predictor.calibration import Mask, Score, calibrated, hold_out, score
 from tilecast.predictor.correction import MOST_NETWORKS, SHORTLIST, WIDTHS
@@ -23,7 +24,7 @@ from tilecast.predictor.fitting import (
     fit_network,
     problem_means,
 )
-from tilecast.predictor.measurements import Group, Measurements, by_variant, fingerprint
+from tilecast.predictor.measurements import Group, Measurements, by_variant, fingerprint, in_order
 from tilecast.predictor.model import Model, listed
 from tilecast.predictor.network import Floats, Network, trust_at
 from tilecast.predictor.ranker import Ranker, analytical_signature, analytical_uncertainty
@@ -34,6 +35,8 @@ RECIPE = Recipe(hidden=WIDTHS[1:-1], members=3)
 # that the correction is sane on the poorer shortlist of a narrow catalogue.
 _LEADING, _OTHERS = 48, 12
 _ENOUGH_TO_CALIBRATE = 20
+# In standard errors.
+_SIGNIFICANCE = 2.0
 _LN_2 = math.log(2)
 
 
@@ -105,7 +108,7 @@ def train_gemm(
         hardware=hardware.name,
         provenance=measurements.provenance,
         networks=(*base.networks, *networks),
-        timed=listed({variant: group.candidates for variant, group in groups.items()}),
+        timed=listed(_candidates(base, groups)),
         ranks_catalogue=False,
         analytical=analytical_signature(hardware),
     )
@@ -177,18 +180,30 @@ def _rows_of(ranker: Ranker, problem: Gemm, times: dict[int, float]) -> _Rows:
 def _useful_share(unseen: _Rows, levelled: Floats, detail: Floats) -> float:
     """How much to keep of what the network adds to a constant correction.
 
-    Little, if that is fitted to noise, and never so much that first picks get slower.
+    The best share is chosen on these very problems, so it has to gain more than chance would.
     """
     weights = contender_weights(unseen.slowdowns)
+    groups = np.unique(unseen.problems, return_inverse=True)[1]
 
-    def loss(share: float) -> float:
+    def losses(share: float) -> Floats:
         errors = unseen.measured - levelled - share * detail
-        offsets = problem_means(errors, weights, unseen.problems)
-        return float(weights @ np.abs(errors - RECIPE.forgiven * offsets))
+        offsets = problem_means(errors, weights, groups)
+        return np.bincount(groups, weights * np.abs(errors - RECIPE.forgiven * offsets))
 
     def efficiency(share: float) -> float:
-        columns = (levelled + share * detail, unseen.measured, unseen.slowdowns, unseen.problems)
+        columns = (levelled + share * detail, unseen.measured, unseen.slowdowns, groups)
         return score(*(column[unseen.shortlisted] for column in columns)).efficiency_at_1
 
-    shares: list[float] = np.linspace(0, 1, 11).tolist()
-    return min((each for each in shares if efficiency(each) >= efficiency(0)), key=loss)
+    best: float = min(np.linspace(0, 1, 11).tolist(), key=lambda share: losses(share).sum())
+    gains = losses(0) - losses(best)
+    by_chance = _SIGNIFICANCE * gains.std() / math.sqrt(max(len(gains) - 1, 1))
+    return best if gains.mean() > by_chance and efficiency(best) >= efficiency(0) else 0.0
+
+
+def _candidates(base: Model, groups: Mapping[Variant, Group]) -> dict[Any, list[Candidate]]:
+    """For each variant, those of the measurements and of the base."""
+    earlier = {} if base.ranks_catalogue else base._candidates
+    lists: dict[Any, list[Candidate]] = {v: each for v, each in earlier.items() if v}
+    for variant, group in groups.items():
+        lists[variant] = in_order([*lists.get(variant, ()), *group.candidates])
+    return lists

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.hardware_models.hardware import Hardware
 
 
 class Provenance(NamedTuple):
@@ -15,6 +17,12 @@ class Provenance(NamedTuple):
     timing: str = ""
     # `family@version` for each family, separated by spaces.
     kernel_version: str = ""
+
+    def is_from(self, hardware: Hardware) -> bool:
+        """Whether the device's name is one that the description answers to."""
+        product = re.sub(r" \([^()]*\)$", "", self.device)
+        names = (hardware.product, *hardware.device_names)
+        return product.endswith(names) or product in (hardware.name, f"replay of {hardware.name}")
 
     def joined(self, other: Provenance) -> Provenance:
         """Refuses a mixture: a model of two devices or timing methods describes neither."""

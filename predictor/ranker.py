@@ -90,7 +90,9 @@ class Ranker:
         fits = _all_hold(hardware_conditions(tiling, hardware))
         self._model = coefficients(tiling, hardware, variant) if hardware.speeds else None
         self._uncertainty = np.float32(analytical_uncertainty(hardware))
-        self._corrections = [Correction(each, self._static) for each in networks if self._model]
+        self._corrections = [
+            Correction(each, self._static, self._uncertainty) for each in networks if self._model
+        ]
         self._tie_ranks = [_tie_ranks(tiling, tall) for tall in (False, True)]
         self._core = None
         if Table is not None and self._model:

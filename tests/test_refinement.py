@@ -1,3 +1,4 @@
+import random
 import sqlite3
 from dataclasses import replace
 
@@ -102,6 +103,29 @@ def test_a_refit_over_a_given_model_does_not_displace_a_better_default(tmp_path)
     other = device.tuned(PROBLEMS[1:8:2], store=tmp_path, model=wild)
     assert other.refine().model is not wild
     assert device.tuned([], store=tmp_path).model.id == good.id
+
+
+def test_noise_is_seldom_adopted():
+    def adopted(seed):
+        device, rng = Device(), random.Random(seed)
+        device.times = lambda problem: {
+            each.candidate: each.predicted_us * rng.lognormvariate(0, 0.1)
+            for each in PLAIN.find_all_solutions(problem)
+        }
+        return device.tuned(PROBLEMS[:10]).refine().adopted
+
+    assert sum(map(adopted, range(8))) <= 1
+
+
+def test_after_an_upgrade_the_same_problems_are_new_again(tmp_path):
+    assert Device().tuned(PROBLEMS[:10], store=tmp_path).refine().adopted
+    upgraded = Device(compiler="newer")
+    upgraded.slowdown = 3
+    with pytest.warns(TilecastWarning, match="compiler 1 and not newer"):
+        selector = upgraded.tuned(PROBLEMS[:10], store=tmp_path)
+    assert selector._refit_is_due()
+    assert selector.refine().adopted
+    assert upgraded.tuned([], store=tmp_path).model.provenance.compiler == "newer"
 
 
 def test_only_completed_measurements_of_these_conditions_are_trained_on(tmp_path):

@@ -27,10 +27,10 @@ class ModelShelf:
     """A store's refined model for one device and timing method. Without a folder, it has none."""
 
     def __init__(self, store: Path | None, conditions: Conditions) -> None:
-        # Not the compiler or the kernels: after an upgrade, the old model is a good start.
-        name = f"{conditions.device}\n{conditions.compute_units}\n{conditions.timing}"
-        digest = hashlib.sha256(name.encode()).hexdigest()[:16]
-        self._path = store and store / "models" / f"{digest}.npz"
+        # The model outlives a new compiler or kernel, as a good start. The count begins again.
+        lasting = conditions._replace(compiler="", kernels="")
+        self._path = store and store / "models" / f"{_digest(lasting)}.npz"
+        self._count_path = store and store / "models" / f"{_digest(conditions)}.tried"
         self._tried = 0
 
     def default_model(self, hardware: Hardware) -> Model:
@@ -44,20 +44,18 @@ class ModelShelf:
 
     def is_due(self, problems: int) -> bool:
         try:
-            tried = int(self._path.with_suffix(".tried").read_text() if self._path else self._tried)
+            tried = int(self._count_path.read_text()) if self._count_path else self._tried
         except (OSError, ValueError):
             tried = self._tried
-        # Fewer than last time: the count began again under a new compiler or kernel.
-        tried = tried if tried <= problems else 0
         return problems - tried >= max(_DUE_COUNT, _DUE_SHARE * tried)
 
     def record(self, problems: int, adopted: Model | None) -> None:
         self._tried = problems
-        if self._path is None:
+        if self._path is None or self._count_path is None:
             return
         try:
             self._path.parent.mkdir(exist_ok=True)
-            write_atomically(self._path.with_suffix(".tried"), f"{problems}\n".encode())
+            write_atomically(self._count_path, f"{problems}\n".encode())
             if adopted:
                 adopted.save(self._path)
         except (OSError, InvalidInputError) as error:
@@ -72,8 +70,9 @@ def refine(
     from tilecast.predictor.gemm_training import train_gemm
 
     rivals = (current, shelf.default_model(hardware))
-    # A rival would have an edge on the problems of its own refit, so those are not held out.
-    seen = {p for model in rivals for each in _parts(model)[1] for p in each.problems.tolist()}
+    # The current model would have an edge on times that it was refitted to.
+    last = _parts(current)[1] if current.provenance == trials.provenance else ()
+    seen = {problem for network in last for problem in network.problems.tolist()}
     count = len(trials.times)
     new = sum(fingerprint(problem) not in seen for problem in trials.times)
     if hardware.speeds is None:
@@ -94,10 +93,16 @@ def refine(
         shelf.record(count, None)
         reason = "the refit was no better on held-out problems"
         return Refinement(False, current, count, reason, before, after)
-    shelf.record(count, replace(refit, ranks_catalogue=True) if after.beats(default) else None)
-    return Refinement(
-        True, refit, count, "the refit was better on held-out problems", before, after
-    )
+    shelved = after.beats(default)
+    shelf.record(count, replace(refit, ranks_catalogue=True) if shelved else None)
+    reason = "the refit was better on held-out problems"
+    reason += "" if shelved else ", but the store keeps its own model, which was as good"
+    return Refinement(True, refit, count, reason, before, after)
+
+
+def _digest(conditions: Conditions) -> str:
+    """Part of the stored formats."""
+    return hashlib.sha256("\n".join(map(str, conditions)).encode()).hexdigest()[:16]
 
 
 def _parts(model: Model) -> tuple[tuple[Network, ...], tuple[Network, ...]]:

@@ -157,8 +157,8 @@ class Selector(Lookup):
     def refine(self) -> Refinement:
         """Refits the model to the store's trials on this device, which takes some seconds.
 
-        The refit is adopted, by this selector and for later ones on the store, only if it is
-        better on held-out problems. Stored and frozen winners stay as they are.
+        This selector adopts the refit only if it is better on held-out problems, and the store
+        only if it also beats the store's own. Stored and frozen winners stay as they are.
         """
         from tilecast.refinement import refine
 

@@ -41,12 +41,10 @@ def provenance_of(conditions: Conditions) -> Provenance:
 
 def newest_conditions(store: Store, hardware: Hardware) -> Conditions | None:
     """Of the latest search on a device that `hardware` describes."""
-    names = (hardware.product, *hardware.device_names)
 
     def describes(conditions: Conditions) -> bool:
-        product = conditions.device.rpartition(" (")[0]
-        named = product.endswith(names) or conditions.device == f"replay of {hardware.name}"
-        return named and conditions.compute_units == hardware.limits.compute_units
+        whole = conditions.compute_units == hardware.limits.compute_units
+        return whole and provenance_of(conditions).is_from(hardware)
 
     return next(filter(describes, (winner.key.conditions for winner in store.winners())), None)
 

@@ -61,17 +61,26 @@ def test_one_cache_trains_a_model_that_ranks_its_failures_last(tmp_path):
     ranked = sorted(read_rows(tmp_path / "out.csv"), key=lambda row: int(row["rank"]))
     assert ranked[0]["block"] == "128"
     assert {row["block"] for row in ranked[-6:]} == {"16", "32", "48"}
-    with pytest.raises(InvalidInputError, match="the table has only one"):
+    with (
+        pytest.raises(InvalidInputError, match="has only one"),
+        pytest.warns(match="trained on all"),
+    ):
         tc.evaluate(path, model=model)
-    other = tc.evaluate(saved(tmp_path, cache_text(device="Another")), model=model)
+    with pytest.warns(tc.TilecastWarning, match="device is Another, but the model"):
+        other = tc.evaluate(saved(tmp_path, cache_text(device="Another")), model=model)
     assert "on another device" in other.method
 
 
 def test_several_caches_are_several_problems(tmp_path, hasty):
     paths = [saved(tmp_path, cache_text((1024 * n, 64)), f"{n}.json") for n in (1, 2, 3)]
     assert len(tc.evaluate(paths, folds=3).problems) == 3
-    with pytest.raises(InvalidInputError, match="cannot be mixed"):
-        tc.train([*paths, saved(tmp_path, cache_text(device="Another"))])
+    for other in (
+        cache_text(device="Another"),
+        cache_text(device=""),
+        cache_text().replace("blur", "x"),
+    ):
+        with pytest.raises(InvalidInputError, match="cannot be mixed"):
+            tc.train([*paths, saved(tmp_path, other)])
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,27 @@ def test_rows_with_no_exact_time_teach_nothing(tmp_path):
     )
 
 
+def test_adding_to_a_model_keeps_its_candidates(tmp_path):
+    base = tc.train(tmp_path / "seen.csv", "h100").model
+    few = [row | {"layout": "NN"} for row in gemm_rows(shapes(slice(3))) if row["block_m"] == 16]
+    added = tc.train(write_rows(tmp_path / "few.csv", few), "h100", model=base).model
+    before, after = (Selector("h100", model=each).candidates for each in (base, added))
+    assert (set(before), len(added.networks)) == (set(after), 2)
+
+
+def test_a_knob_that_is_passed_over_and_a_table_of_another_device_are_pointed_out(tmp_path):
+    rows = [ROW | {"waves_per_eu": waves, "time_us": 5 + waves} for waves in (1, 2)]
+    table = write_rows(tmp_path / "t.csv", rows)
+    other = write_rows(tmp_path / "o.csv", [ROW | {"time_us": 5, "device": "NVIDIA A100"}])
+    for call in (tc.train, tc.predict, tc.evaluate):
+        with pytest.warns(tc.TilecastWarning, match="repeats, because waves_per_eu is passed over"):
+            call(table, "h100")
+        with pytest.warns(
+            tc.TilecastWarning, match="device is NVIDIA A100, but --hardware is h100"
+        ):
+            call(other, "h100")
+
+
 def test_with_no_data_the_model_is_the_analytical_one(tmp_path):
     with pytest.warns(tc.TilecastWarning, match="nothing was learnt"):
         empty = tc.train(write_rows(tmp_path / "t.csv", [ROW | {"time_us": ""}]), "h100").model
@@ -69,6 +90,7 @@ def test_predict_ranks_as_a_lookup_does(tmp_path, model):
     assert found.uncertainty == [each.uncertainty for each in solutions]
 
 
+@pytest.mark.filterwarnings("default:.*count as repeats")
 def test_predict_keeps_each_rows_text_and_ignores_its_time(tilecast, tmp_path):
     rows = [
         ROW | {"m": " 064", "time_us": "fast", "note": 'caf\xe9, "quoted"\nline'},
@@ -125,8 +147,15 @@ def test_evaluate_scores_only_unseen_problems_and_agrees_with_predict(tilecast, 
     assert all(each["efficiency"]["1"] < model["efficiency"]["1"] for each in others)
 
 
+@pytest.mark.filterwarnings("default:.*trained on all these")
 def test_a_model_is_never_scored_on_its_own_training(tilecast):
     tilecast("train seen.csv --hardware h100 -o m.npz")
+    with pytest.warns(tc.TilecastWarning, match="not h200"):
+        sibling = tc.evaluate("seen.csv", "h200", model="m.npz")
+    assert (sibling.model, "on another device" in sibling.method) == (
+        tc.load_model("m.npz").id,
+        True,
+    )
     text = tilecast("evaluate seen.csv --hardware h100 --model m.npz")
     assert "cross-validated in 4 folds" in text
     for name in ("analytical only", "nearest shape", "best fixed list", "random", "worst problems"):
@@ -182,6 +211,8 @@ def test_without_matplotlib_the_report_is_refused_before_any_work(tilecast, monk
         ("train scan.csv --problem width,time_us -o m.npz", "time_us is the result"),
         ("train scan.csv --problem width,precision,block,method -o m.npz", "no column left"),
         ("train --store nowhere --hardware h100", "there is no store"),
+        ("predict seen.csv --model scan.csv -o scan.csv", "would be overwritten"),
+        ("evaluate seen.csv --model scan.csv --report scan.csv", "would be overwritten"),
         ("predict seen.csv --hardware h100 -o seen.csv", "would be overwritten"),
         ("predict seen.csv --hardware h100 --model seen.csv -o o.csv", "is no tilecast model"),
         ("predict seen.csv --hardware h100 --model absent.npz -o o.csv", "cannot read absent.npz"),

@@ -39,7 +39,7 @@ def test_each_problem_is_saved_before_the_next_and_a_rerun_goes_on(tmp_path, nam
 
 
 @pytest.mark.parametrize("name", ["table.csv", "table.csv.gz"])
-@pytest.mark.parametrize("lost", [1, 9, 120])
+@pytest.mark.parametrize("lost", [2, 9, 120])
 def test_a_sweep_that_was_killed_while_writing_is_mended(tmp_path, name, lost):
     path = tmp_path / name
     swept(path)
@@ -47,6 +47,13 @@ def test_a_sweep_that_was_killed_while_writing_is_mended(tmp_path, name, lost):
     path.write_bytes(path.read_bytes()[:-lost])
     assert swept(path).swept == 1
     assert times(path) == whole
+
+
+def test_a_last_row_that_only_lacks_its_newline_is_kept(tmp_path):
+    swept(path := tmp_path / "table.csv")
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-1])
+    assert (swept(path).swept, path.read_bytes()) == (0, whole)
 
 
 def test_a_row_has_its_status_and_origin_and_a_failure_is_not_tried_again(tmp_path):
@@ -77,7 +84,11 @@ def test_the_budget_starts_no_problem_that_would_overrun_it(tmp_path, monkeypatc
 
 @pytest.mark.parametrize(
     ("name", "content"),
-    [("notes.csv", b"m,n,k\n1,2,3"), ("notes.csv.gz", gzip.compress(b"notes\n")), ("x.gz", b"no")],
+    [
+        ("notes.csv", b"m,n,k\n1,2,3"),
+        ("notes.csv.gz", gzip.compress(b"notes\n", mtime=0)),
+        ("x.gz", b"no"),
+    ],
 )
 def test_another_file_is_left_as_it_is(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from tests.recorded import H100, efficiency, recorded, shapes, trained
-from tilecast import Gemm, Selector, load_hardware
+from tilecast import Candidate, Gemm, Selector, load_hardware
+from tilecast.kernels.triton_families import TritonTiled
 from tilecast.predictor.correction import SHORTLIST
 from tilecast.predictor.evaluation import model_outcomes
 from tilecast.predictor.features import rough_exp2, rough_log2
@@ -106,6 +107,15 @@ def test_it_fades_by_degrees_and_grows_less_sure():
         selector.find_best_solution(Gemm(64, 1024, 1 << k)).uncertainty for k in (13, 16, 17, 19)
     ]
     assert doubts[0] < 0.06 < doubts[1] < doubts[2] < doubts[3] == pytest.approx(0.165)
+
+
+def test_a_knob_value_that_training_never_saw_is_less_certain():
+    tiles = [Candidate(TritonTiled(), (side, 64, 64, 4, 3, 1, 8)) for side in (16, 8, 2)]
+    found = Selector("h100", model=trained()[0], candidates=tiles).find_all_solutions(
+        Gemm(8, 4096, 512)
+    )
+    doubts = {each.candidate: each.uncertainty for each in found}
+    assert doubts[tiles[0]] < doubts[tiles[1]] < doubts[tiles[2]] == pytest.approx(0.165)
 
 
 def test_only_the_shortlist_is_reordered_and_nothing_after_it_is_faster():

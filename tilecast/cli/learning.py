@@ -13,7 +13,7 @@ from tilecast import InvalidInputError, Selector
 from tilecast.cli import documents, learning_text
 from tilecast.cli.options import AsJson, Device, ModelFile, Override, named_or_present
 from tilecast.cli.output import emit, working
-from tilecast.hardware_models.paths import require_writable, user_path
+from tilecast.hardware_models.paths import user_path
 
 _DEFAULT_SHAPES = 200
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
@@ -112,13 +112,12 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Fit a model to measured times."""
-    from tilecast.learning.inputs import require_apart, table_paths
+    from tilecast.learning.inputs import checked_output
 
     if output is None and tables:
         raise InvalidInputError("the model needs a file; give -o MODEL")
     if output is not None:
-        require_writable(target := user_path(output, "the output"))
-        require_apart(target, table_paths(tables or ()))
+        checked_output(output, tables or ())
     with working("Training"):
         training = tilecast.train(
             tables or (),

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
 
 from tilecast.files.sheets import Sheet, number, whole_number
-from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.catalogue import FAMILIES
 from tilecast.kernels.foreign import ForeignFamily, value_of
@@ -40,12 +41,7 @@ class Schema(NamedTuple):
             return self
         _require(sheet, [*(self.problem or ()), *self.ignore], "check the names")
         named = [name.lower() for name in (*sheet.implied_problem, *(self.problem or ()))]
-        metadata = {*TRIAL_COLUMNS, *ORIGIN_COLUMNS, "reason", ""}
-        metadata |= {name.lower() for name in self.ignore}
-        if PREDICTION_COLUMNS[0] in sheet.names:
-            metadata |= set(PREDICTION_COLUMNS)
-        if sheet.implied_problem:
-            metadata.add("kernel")
+        metadata = _metadata(sheet) | {name.lower() for name in self.ignore}
         if "time_us" in named:
             raise InvalidInputError("time_us is the result, and no part of the problem")
         title = dict(zip(sheet.names, sheet.titles, strict=True))
@@ -60,6 +56,24 @@ class Schema(NamedTuple):
         """Those with a meaning of the user's, whatever tilecast would take their names for."""
         knobs = self.family.knobs if self.family else ()
         return {name.lower() for name in (*(self.problem or ()), *knobs, *self.ignore)}
+
+
+def warn_of_repeats(sheet: Sheet, schema: Schema, repeats: int) -> None:
+    """Rows that look like repeats may differ in a knob that is being passed over."""
+    known = _metadata(sheet) | schema.own_columns
+    known |= set() if schema.problem else {*GEMM_COLUMNS, "kernel", *_EVERY_KNOB}
+    if repeats and (unused := [title for title in sheet.titles if title.lower() not in known]):
+        warnings.warn(
+            f"{sheet.path}: {repeats:,} rows count as repeats, because {', '.join(unused)} is "
+            "passed over; if that is a knob, train with --problem on tables that all have it",
+            TilecastWarning,
+            stacklevel=1,
+        )
+
+
+def _metadata(sheet: Sheet) -> set[str]:
+    predicted = PREDICTION_COLUMNS if PREDICTION_COLUMNS[0] in sheet.names else ()
+    return {*TRIAL_COLUMNS, *ORIGIN_COLUMNS, *predicted, "reason", ""}
 
 
 class RowReader(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 from tilecast.files.sheets import Sheet, lines_of
 from tilecast.hardware_models.errors import InvalidInputError
 
-_METADATA = ("time_us", "status", "kernel", "device")
+_METADATA = ("time_us", "status", "kernel_version", "device")
 
 
 def is_json(content: bytes) -> bool:
@@ -29,7 +29,8 @@ def cache_sheet(path: Path, content: bytes) -> Sheet:
     given = document.get("problem_size")
     size = [str(each) for each in (given if isinstance(given, list) else [given])]
     size_columns = tuple(f"problem_size_{axis}" for axis in range(len(size)))
-    origin = [str(document.get(name) or "") for name in ("kernel_name", "device_name")]
+    # Never empty, or times of another kernel or GPU could be mixed with these.
+    origin = [str(document.get(name) or "unnamed") for name in ("kernel_name", "device_name")]
     header = [*size_columns, *map(str, knobs)]
     rows = []
     for place, entry in enumerate(entries.values(), 1):

@@ -65,7 +65,8 @@ class SweepTable:
             ) from None
 
     def _append(self, rows: Iterable[Sequence[object]]) -> None:
-        content = _csv(rows)
+        if not (content := _csv(rows)):
+            return
         with self._path.open("ab") as file:
             file.write(gzip.compress(content, mtime=0) if self._compressed else content)
             file.flush()
@@ -82,6 +83,11 @@ class SweepTable:
             raise InvalidInputError(f"{self._path} is damaged; sweep into a new table")
         # A sweep that was killed while it wrote leaves part of a row or of a member.
         os.truncate(self._path, whole)
+        # An editor may only have dropped the last newline.
+        last = (
+            [] if self._compressed else list(csv.reader([content[whole:].decode(errors="replace")]))
+        )
+        self._append([row for row in last if len(row) == header.count(b",") + 1 and row[-1]])
         earlier = read_tables([self._path], Schema())
         try:
             earlier.provenance.joined(self._provenance)

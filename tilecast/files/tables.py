@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from tilecast.files.columns import ORIGIN_COLUMNS, Schema, row_reader
+from tilecast.files.columns import ORIGIN_COLUMNS, Schema, row_reader, warn_of_repeats
 from tilecast.files.kernel_tuner import cache_sheet, is_json
 from tilecast.files.sheets import Sheet, content_of, csv_sheet, number
 from tilecast.hardware_models.errors import InvalidInputError
@@ -61,13 +61,14 @@ class _Reader:
         own = schema.own_columns
         names = [None if name in own else name for name in ("status", *ORIGIN_COLUMNS)]
         outcome, origin = sheet.cells(("time_us", names[0])), sheet.cells(names[1:])
-        origins = set()
+        origins, earlier = set(), len(self.repeats)
         with sheet.reading() as rows:
             for row in rows:
                 if (cells := origin(row)) not in origins:
                     origins.add(cells)
                     self._check_origin(*(cell.strip() for cell in cells))
                 self._add(read.problem(row), read.candidate(row), *outcome(row))
+        warn_of_repeats(sheet, schema, len(self.repeats) - earlier)
 
     def _check_origin(self, *cells: str) -> None:
         *provenance, version = cells

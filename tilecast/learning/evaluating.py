@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import warnings
+
 from tilecast.files.tables import read_tables
-from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning
 from tilecast.hardware_models.hardware import Hardware
-from tilecast.hardware_models.paths import PathLike, require_writable, user_path, write_atomically
+from tilecast.hardware_models.paths import PathLike, write_atomically
 from tilecast.learning.inputs import (
     Names,
     Tables,
+    checked_output,
     optional_hardware,
-    require_apart,
     schema_for,
     table_paths,
+    warn_of_other_device,
 )
 from tilecast.predictor.evaluation import Evaluation, Outcome, model_outcomes, summary
 from tilecast.predictor.measurements import Measurements, Problem, fingerprint, folds_of
@@ -43,14 +46,12 @@ def evaluate(
         raise InvalidInputError(f"folds is {folds!r}; give a whole number of 2 or more")
     if folds and model is not None:
         raise InvalidInputError("--folds trains a new model for each fold; leave out --model")
-    page = None if report is None else user_path(report, "the report")
+    page = None if report is None else checked_output(report, [*paths, model])
     if page:
         from tilecast.learning.report import report_html
-
-        require_writable(page)
-        require_apart(page, paths)
     scorer = ANALYTICAL if model is None and problem is not None else chosen_model(model, device)
     table = read_tables(paths, schema_for(device, problem, ignore, scorer))
+    warn_of_other_device(table.provenance, device, scorer)
     if not table.times:
         raise InvalidInputError("no row has a time, so there is nothing to score against")
     if table.columns is not None and scorer.encoding is None:
@@ -59,9 +60,9 @@ def evaluate(
                 f"the model {scorer.id} does not know the table's kernel; give one that was "
                 "trained on it, or no --model to cross-validate"
             )
-        evaluation = _cross_validated(table, device, folds, "")
+        evaluation = _cross_validated(table, device, folds)
     elif folds:
-        evaluation = _cross_validated(table, device, folds, "")
+        evaluation = _cross_validated(table, device, folds)
     else:
         evaluation = _held_out(table, device, scorer)
     if page:
@@ -72,13 +73,12 @@ def evaluate(
 def _held_out(table: Measurements, hardware: Hardware | None, model: Model) -> Evaluation:
     unseen = [problem for problem in table.times if fingerprint(problem) not in model._trained_on]
     seen = len(table.times) - len(unseen)
-    devices = model.provenance.device, table.provenance.device
-    if not unseen and len(table.times) == 1 and devices[0] != devices[1]:
-        unseen, method = list(table.times), "the problem that it was trained on, on another device"
+    if not unseen and _is_other_device(table, hardware, model):
+        unseen, method = list(table.times), "it was trained on these, but on another device"
     elif not unseen:
-        return _cross_validated(
-            table, hardware, None, f", since {model.id} was trained on them all"
-        )
+        message = f"{model.id} was trained on all these problems, so new models are scored instead"
+        warnings.warn(message, TilecastWarning, stacklevel=3)
+        return _cross_validated(table, hardware, None)
     elif not model.networks:
         method = "all of the table's; the analytical model is not trained on tables"
     else:
@@ -89,8 +89,14 @@ def _held_out(table: Measurements, hardware: Hardware | None, model: Model) -> E
     )
 
 
+def _is_other_device(table: Measurements, hardware: Hardware | None, model: Model) -> bool:
+    devices = (model.provenance.device, table.provenance.device)
+    names = devices if all(devices) else (model.hardware, hardware.name if hardware else "")
+    return all(names) and names[0] != names[1]
+
+
 def _cross_validated(
-    table: Measurements, hardware: Hardware | None, folds: int | None, why: str
+    table: Measurements, hardware: Hardware | None, folds: int | None
 ) -> Evaluation:
     import joblib
 
@@ -106,7 +112,7 @@ def _cross_validated(
     )
     results = joblib.Parallel(min(len(parts), joblib.cpu_count()))(jobs)
     outcomes = {problem: outcome for result in results for problem, outcome in result.items()}
-    method = f"cross-validated in {len(parts)} folds, with a new model for each{why}"
+    method = f"cross-validated in {len(parts)} folds, with a new model for each"
     return summary(table, hardware, outcomes, None, method)
 
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import os
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
 from tilecast.files.columns import Schema
 from tilecast.hardware_models.descriptions import described
-from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning
 from tilecast.hardware_models.hardware import Hardware
-from tilecast.hardware_models.paths import PathLike, user_path
+from tilecast.hardware_models.paths import PathLike, require_writable, user_path
 from tilecast.kernels.foreign import ForeignFamily
 from tilecast.predictor.model import Model
+from tilecast.predictor.provenance import Provenance
 
 Tables = PathLike | Iterable[PathLike]
 # A list of column names, or one string with commas between them.
@@ -47,9 +50,29 @@ def schema_for(
     return schema._replace(problem=own, family=family)
 
 
-def require_apart(output: Path, inputs: Iterable[Path]) -> None:
-    if output.exists() and any(each.exists() and output.samefile(each) for each in inputs):
-        raise InvalidInputError(f"{output} is an input, and would be overwritten; choose another")
+def checked_output(output: PathLike, inputs: Iterable[object]) -> Path:
+    """A path that can be written, and is none of those `inputs` that are paths."""
+    path = user_path(output, "the output")
+    require_writable(path)
+    files = (user_path(each, "an input") for each in inputs if isinstance(each, str | os.PathLike))
+    if path.exists() and any(each.exists() and path.samefile(each) for each in files):
+        raise InvalidInputError(f"{path} is an input, and would be overwritten; choose another")
+    return path
+
+
+def warn_of_other_device(table: Provenance, hardware: Hardware | None, model: Model) -> None:
+    """Where a table names its device, that should be the one described, and the model's."""
+    trained_on = model.provenance.device
+    if not table.device:
+        return
+    if hardware and not (table.is_from(hardware) or hardware.name in table.device.lower()):
+        difference = f"--hardware is {hardware.name}"
+    elif not hardware and trained_on not in ("", table.device):
+        difference = f"the model {model.id} was trained on {trained_on}"
+    else:
+        return
+    message = f"the table's device is {table.device}, but {difference}; check that this is meant"
+    warnings.warn(message, TilecastWarning, stacklevel=3)
 
 
 def _names(names: Names) -> tuple[str, ...]:

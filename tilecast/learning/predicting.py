@@ -6,20 +6,25 @@ import csv
 import gzip
 import io
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilecast.files.columns import PREDICTION_COLUMNS, Schema, row_reader
+from tilecast.files.columns import PREDICTION_COLUMNS, Schema, row_reader, warn_of_repeats
 from tilecast.files.sheets import Sheet
 from tilecast.files.tables import open_table
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.hardware_models.hardware import Hardware
-from tilecast.hardware_models.paths import PathLike, require_writable, user_path, write_atomically
+from tilecast.hardware_models.paths import PathLike, user_path, write_atomically
 from tilecast.kernels.candidate import Candidate
-from tilecast.learning.inputs import optional_hardware, require_apart, schema_for
+from tilecast.learning.inputs import (
+    checked_output,
+    optional_hardware,
+    schema_for,
+    warn_of_other_device,
+)
 from tilecast.predictor.measurements import Problem
-from tilecast.predictor.model import Model
+from tilecast.predictor.provenance import Provenance
 from tilecast.predictor.rankers import rank_table
 from tilecast.predictor.suitability import ModelChoice, chosen_model
 
@@ -48,21 +53,27 @@ def predict(
     `output` gets every row as it came, with `predicted_us` and `rank` added.
     """
     path, device = user_path(table, "the table"), optional_hardware(hardware)
-    target = None if output is None else user_path(output, "the output")
-    if target:
-        require_writable(target)
-        require_apart(target, [path])
+    target = None if output is None else checked_output(output, [path, model])
     ranker = chosen_model(model, device)
     schema = schema_for(device, None, None, ranker)
     columns = (*(schema.problem or ("m", "n", "k")), "time_us")
     sheet = open_table(path, columns)
-    require_model_for(sheet.implied_problem or None, ranker)
+    if sheet.implied_problem and ranker.encoding is None:
+        raise InvalidInputError(
+            "the table's kernel has no analytical model; give a --model that was trained on it"
+        )
     read = row_reader(sheet, schema)
+    device_of = sheet.cells([None if "device" in schema.own_columns else "device"])
+    keys, named = [], ""
     with sheet.reading() as rows:
-        keys = [(read.problem(row), read.candidate(row)) for row in rows]
+        for row in rows:
+            keys.append((read.problem(row), read.candidate(row)))
+            named = named or device_of(row)[0].strip()
+    warn_of_other_device(Provenance(named), device, ranker)
     listed: dict[Problem, dict[Candidate, tuple[float, float, int] | None]] = defaultdict(dict)
     for problem, candidate in keys:
         listed[problem][candidate] = None
+    warn_of_repeats(sheet, schema, len(keys) - sum(map(len, listed.values())))
     for problem, estimates in rank_table(ranker, device, listed):
         listed[problem] |= {c: (us, doubt, at) for at, (c, us, doubt) in enumerate(estimates)}
     found = [listed[problem][candidate] for problem, candidate in keys]
@@ -76,13 +87,6 @@ def predict(
     if target:
         _write(target, open_table(path, columns), schema, predictions)
     return predictions
-
-
-def require_model_for(problem_columns: Sequence[str] | None, model: Model) -> None:
-    if problem_columns and model.encoding is None:
-        raise InvalidInputError(
-            "the table's kernel has no analytical model; give a --model that was trained on it"
-        )
 
 
 def _write(path: Path, sheet: Sheet, schema: Schema, predictions: Predictions) -> None:

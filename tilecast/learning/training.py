@@ -10,7 +10,14 @@ from tilecast.files.tables import read_tables
 from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.hardware_models.paths import PathLike, user_path
-from tilecast.learning.inputs import Names, Tables, optional_hardware, schema_for, table_paths
+from tilecast.learning.inputs import (
+    Names,
+    Tables,
+    optional_hardware,
+    schema_for,
+    table_paths,
+    warn_of_other_device,
+)
 from tilecast.predictor.calibration import Score
 from tilecast.predictor.foreign_training import train_foreign
 from tilecast.predictor.gemm_training import Fit, train_gemm
@@ -65,6 +72,7 @@ def train(
     if base and base.encoding:
         raise InvalidInputError(f"{base.id} cannot be added to; train anew on all of its tables")
     table = read_tables(paths, schema_for(device, problem, ignore, base))
+    warn_of_other_device(table.provenance, device, base or ANALYTICAL)
     if store is not None:
         device = require_analytical(device, ())
         trials, shelf = _stored(store, device)
