@@ -23,7 +23,7 @@ class Column(NamedTuple):
     """One of the problem's columns, or one knob."""
 
     name: str
-    # Its text values, each a feature.
+    # Its text values, each a feature. Their case does not matter.
     names: tuple[str, ...]
     # The least and the greatest of its numbers, if it has any.
     span: tuple[float, ...]
@@ -32,7 +32,7 @@ class Column(NamedTuple):
 
     @classmethod
     def of(cls, name: str, values: Sequence[Value]) -> Column:
-        texts = Counter(value for value in values if isinstance(value, str))
+        texts = Counter(value.casefold() for value in values if isinstance(value, str))
         names = sorted(sorted(texts), key=texts.__getitem__, reverse=True)[:_MOST_NAMES]
         numbers = sorted({float(value) for value in values if not isinstance(value, str)})
         steps = numbers[1:] if 2 < len(numbers) <= _MOST_STEPS else []
@@ -61,7 +61,7 @@ class Column(NamedTuple):
             magnitude,
             np.log2(np.minimum(whole & -whole, 256)),
             *(numbers >= step for step in self.steps),
-            *(np.array([value == name for value in values]) for name in self.names),
+            *(np.array([str(value).casefold() == name for value in values]) for name in self.names),
         ]
 
 
@@ -134,7 +134,7 @@ class Encoding(NamedTuple):
         distances = [0.0]
         for column, value in zip(self.problem, problem, strict=True):
             if isinstance(value, str) or not column.span:
-                distances.append(0.0 if value in column.names else 2.0)
+                distances.append(0.0 if str(value).casefold() in column.names else 2.0)
             else:
                 own, least, most = column.features([value, *column.span])[0]
                 distances.append(max(least - own, own - most))

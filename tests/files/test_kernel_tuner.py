@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 
 import pytest
 
@@ -39,8 +40,9 @@ def saved(tmp_path, content, name="cache.json"):
         gzip.compress(cache_text().encode(), mtime=0),
         cache_text().encode("utf-16"),
         cache_text().removesuffix("\n}\n}") + ",\n",
+        re.sub(r'"time": ([0-9.]+)(?=[,\n])', r'"time": "\1"', cache_text()),
     ],
-    ids=["plain", "gzipped", "utf-16", "unfinished"],
+    ids=["plain", "gzipped", "utf-16", "unfinished", "numbers as text"],
 )
 def test_a_cache_is_a_table_in_microseconds_and_is_left_as_it_was(tmp_path, content):
     path = saved(tmp_path, content)

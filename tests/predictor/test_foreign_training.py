@@ -72,6 +72,20 @@ def test_it_cannot_tune_a_kernel_that_it_does_not_have(scan):
         scan.explain(Gemm(8, 8, 8))
 
 
+def test_the_case_of_a_name_does_not_matter(scan):
+    lower, upper = (
+        scan.find_best_solution({"width": 700, "precision": p}) for p in ("single", "SINGLE")
+    )
+    assert (upper.predicted_us, upper.uncertainty) == (lower.predicted_us, lower.uncertainty)
+
+
+@pytest.mark.parametrize("cell", ["1,139", "1\xa0139", "0,5"])
+def test_a_punctuated_size_is_not_taken_for_a_name(tmp_path, cell):
+    table = write_rows(tmp_path / "scan.csv", [scan_rows(1)[0] | {"Width": cell}])
+    with pytest.raises(InvalidInputError, match=r"line 2: Width is .*write a plain number"):
+        tilecast.train(table, problem="width,precision")
+
+
 def test_a_second_result_is_not_taken_for_a_knob(tmp_path, hasty):
     rows = [row | {"gb_per_s": at / 7} for at, row in enumerate(scan_rows(20))]
     table = write_rows(tmp_path / "scan.csv", rows)

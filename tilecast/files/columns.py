@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -11,7 +12,7 @@ from tilecast.files.sheets import Sheet, number, whole_number
 from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.catalogue import FAMILIES
-from tilecast.kernels.foreign import ForeignFamily, value_of
+from tilecast.kernels.foreign import ForeignFamily, Value, value_of
 from tilecast.kernels.gemm import Gemm
 from tilecast.kernels.triton_families import TritonTiled
 from tilecast.predictor.measurements import Problem
@@ -22,6 +23,7 @@ TRIAL_COLUMNS = ("time_us", "samples", "status")
 ORIGIN_COLUMNS = (*Provenance._fields, "table_version")
 PREDICTION_COLUMNS = ("predicted_us", "rank")
 
+_PUNCTUATED_NUMBER = re.compile(r"-?[0-9.]+([,\s'][0-9.]+)+")
 _KNOB_DEFAULTS = {"group_m": "8"}
 _EVERY_KNOB = tuple(dict.fromkeys(knob for family in FAMILIES for knob in family.knobs))
 
@@ -87,9 +89,16 @@ def row_reader(sheet: Sheet, schema: Schema) -> RowReader:
     family = schema.family
     _require(sheet, [*schema.problem, *family.knobs], "add it to the header")
     problem_cells, knob_cells = sheet.cells(schema.problem), sheet.cells(family.knobs)
-    values = cache(lambda cells: tuple(map(value_of, cells)))
-    candidate = cache(lambda cells: Candidate(family, values(cells)))
-    return RowReader(lambda row: values(problem_cells(row)), lambda row: candidate(knob_cells(row)))
+    problem = cache(lambda cells: tuple(map(_problem_value, schema.problem or (), cells)))
+    candidate = cache(lambda cells: Candidate(family, tuple(map(value_of, cells))))
+    return RowReader(
+        lambda row: problem(problem_cells(row)), lambda row: candidate(knob_cells(row))
+    )
+
+
+def _problem_value(name: str, cell: str) -> Value:
+    """A size that was read as a name would teach nothing about other sizes."""
+    return number(name, cell) if _PUNCTUATED_NUMBER.fullmatch(cell.strip()) else value_of(cell)
 
 
 def gemm_reader(sheet: Sheet, dtype: str, layout: str = "NT") -> Callable[[list[str]], Gemm]:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-import math
 from pathlib import Path
 from typing import Any
 
 from tilecast.files.sheets import Sheet, lines_of
 from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.kernels.foreign import value_of
 
 _METADATA = ("time_us", "status", "kernel_version", "device")
 
@@ -53,9 +53,9 @@ def _document(path: Path, text: str) -> dict[str, Any]:
 
 def _outcome(entry: dict[str, Any]) -> tuple[str, str]:
     """Old files name a failure in place of the time, or give it a time of 1e20."""
-    time_ms = entry.get("time")
+    time_ms = value_of(entry.get("time"))
     if error := entry.get("__error__"):
         return "", str(error)
-    if isinstance(time_ms, int | float) and 0 < time_ms < 1e20 and math.isfinite(time_ms):
+    if not isinstance(time_ms, str) and 0 < time_ms < 1e20:
         return f"{1e3 * time_ms:.9g}", "timed"
-    return "", time_ms if isinstance(time_ms, str) else "failed"
+    return "", str(time_ms) if str(time_ms).endswith("Config") else "failed"
