@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.kernels.dtypes import DTYPES, dtype_name
@@ -70,6 +70,8 @@ class Gemm:
     batch: int
     alpha: float
     beta: float
+    # On each instance, and no field.
+    _key: ClassVar[tuple[Any, ...]]
 
     def __init__(
         self,

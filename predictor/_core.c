@@ -11,7 +11,7 @@ typedef struct {
     PyObject_HEAD
     Candidates all;
     /* What solutions are made of. `parts` owns the others. */
-    PyObject *parts, *solution_type, *candidates, *source, *shared_bytes;
+    PyObject *parts, *answer_type, *solution_type, *candidates, *source, *shared_bytes;
     Py_ssize_t field_offsets[SOLUTION_FIELDS];
 } Table;
 
@@ -20,12 +20,15 @@ static RankFunction rank_widest;
 static int refuse(const char *message) { return PyErr_SetString(PyExc_ValueError, message), 0; }
 static int out_of_date(void) { return refuse("the C core is out of date; reinstall tilecast"); }
 
-/* Both methods begin with m, n, k, batch and one more whole number. */
+/* Both methods take a Gemm's key, which is (m, n, k, dtype, layout, batch, ...), and a count. */
 static int parse(PyObject *const *arguments, int enough, Problem *p, int64_t *last) {
+    if (!enough || !PyTuple_Check(arguments[0]) || PyTuple_GET_SIZE(arguments[0]) < 6)
+        return PyErr_SetString(PyExc_TypeError, "wrong arguments"), 0;
+    PyObject *const *key = &PyTuple_GET_ITEM(arguments[0], 0);
+    PyObject *given[] = {key[0], key[1], key[2], key[5], arguments[1]};
     int64_t *targets[] = {&p->m, &p->n, &p->k, &p->batch, last};
-    if (!enough) return PyErr_SetString(PyExc_TypeError, "wrong number of arguments"), 0;
     for (int i = 0; i < 5; i++) {
-        *targets[i] = PyLong_AsLongLong(arguments[i]);
+        *targets[i] = PyLong_AsLongLong(given[i]);
         if (*targets[i] < (i < 4)) return PyErr_Occurred() ? 0 : refuse("a size is too small");
     }
     return 1;
@@ -64,13 +67,18 @@ static PyObject *table_top(Table *table, PyObject *const *arguments, Py_ssize_t 
     Problem problem;
     Ranking ranking;
     int64_t wanted;
-    if (!parse(arguments, given == 6, &problem, &wanted)) return NULL;
+    if (!parse(arguments, given == 3, &problem, &wanted)) return NULL;
     if (!ranked(&table->all, &problem, wanted, &ranking)) return NULL;
     Py_ssize_t size = (Py_ssize_t)Py_MIN(wanted, ranking.found);
-    PyObject *best = PyList_New(size);
+    PyTypeObject *type = (PyTypeObject *)table->answer_type;
+    PyObject *best = type->tp_alloc(type, size);
+#if PY_VERSION_HEX >= 0x030E0000
+    /* From 3.14 a tuple keeps its hash, and this says that it has none yet. */
+    if (best) ((PyTupleObject *)best)->ob_hash = -1;
+#endif
     for (Py_ssize_t at = 0; best && at < size; at++) {
-        PyObject *solution = new_solution(table, ranking.picks[at], arguments[5]);
-        if (solution) PyList_SET_ITEM(best, at, solution);
+        PyObject *solution = new_solution(table, ranking.picks[at], arguments[2]);
+        if (solution) PyTuple_SET_ITEM(best, at, solution);
         else Py_CLEAR(best);
     }
     PyMem_Free(ranking.picks);
@@ -81,7 +89,7 @@ static PyObject *table_predict(Table *table, PyObject *const *arguments, Py_ssiz
     Problem problem;
     Ranking ranking;
     int64_t row;
-    if (!parse(arguments, given == 5, &problem, &row)) return NULL;
+    if (!parse(arguments, given == 2, &problem, &row)) return NULL;
     if (row >= table->all.count) return PyErr_SetString(PyExc_IndexError, "no such row"), NULL;
     if (!ranked(&table->all, &problem, 0, &ranking)) return NULL;
     float time = time_past_shortlist(&ranking, (int32_t)row);
@@ -134,11 +142,13 @@ static int keep_corrections(Candidates *all, PyObject *corrections) {
 static int keep_parts(Table *table, PyObject *parts) {
     PyObject *slots;
     table->parts = Py_NewRef(parts);
-    if (!PyArg_ParseTuple(parts, "O!O!O!UO!", &PyType_Type, &table->solution_type, &PyTuple_Type,
-                          &slots, &PyTuple_Type, &table->candidates, &table->source,
-                          &PyTuple_Type, &table->shared_bytes))
+    if (!PyArg_ParseTuple(parts, "O!O!O!O!UO!", &PyType_Type, &table->answer_type, &PyType_Type,
+                          &table->solution_type, &PyTuple_Type, &slots, &PyTuple_Type,
+                          &table->candidates, &table->source, &PyTuple_Type, &table->shared_bytes))
         return 0;
-    if (PyTuple_GET_SIZE(slots) != SOLUTION_FIELDS) return out_of_date();
+    if (PyTuple_GET_SIZE(slots) != SOLUTION_FIELDS ||
+        !PyType_IsSubtype((PyTypeObject *)table->answer_type, &PyTuple_Type))
+        return out_of_date();
     for (int i = 0; i < SOLUTION_FIELDS; i++) {
         PyObject *slot = PyTuple_GET_ITEM(slots, i);
         if (!Py_IS_TYPE(slot, &PyMemberDescr_Type) ||

@@ -1,9 +1,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.gemm import Gemm
-from tilecast.predictor.solution import Solution
+from tilecast.predictor.solution import Solutions
 
 INSTRUCTIONS: str
 
@@ -16,12 +15,8 @@ class Table:
         limits: tuple[int, int, int],
         analytical_uncertainty: float,
         corrections: tuple[bytes, ...],
-        parts: tuple[
-            type[Solution], tuple[object, ...], tuple[Candidate, ...], str, tuple[int, ...]
-        ],
+        parts: tuple[object, ...],
         /,
     ) -> None: ...
-    def top(
-        self, m: int, n: int, k: int, batch: int, count: int, problem: Gemm, /
-    ) -> list[Solution]: ...
-    def predict(self, m: int, n: int, k: int, batch: int, row: int, /) -> tuple[float, float]: ...
+    def top(self, key: tuple[object, ...], count: int, problem: Gemm, /) -> Solutions: ...
+    def predict(self, key: tuple[object, ...], row: int, /) -> tuple[float, float]: ...

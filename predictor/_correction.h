@@ -96,7 +96,7 @@ typedef int32_t Mask __attribute__((vector_size(32)));
 /* Adds `inputs[row * row_step + j * input_step] * weights[j * width ...]` over j, in order. */
 INLINE void accumulate(Lanes sums[ROWS][2], const float *inputs, int row_step, int input_step,
                        const float *weights, int count, int width) {
-#pragma GCC unroll 16
+#pragma GCC unroll 2
     for (int j = 0; j < count; j++) {
         Lanes left = LANES(weights + j * width), right = LANES(weights + j * width + 8);
         for (int r = 0; r < ROWS; r++) {

@@ -34,7 +34,7 @@ from tilecast.predictor.features import (
     static_features,
 )
 from tilecast.predictor.network import Floats, Network
-from tilecast.predictor.solution import PREDICTED, Ranked, Solution
+from tilecast.predictor.solution import PREDICTED, Ranked, Solution, Solutions
 
 try:
     from tilecast.predictor._core import Table
@@ -106,27 +106,34 @@ class Ranker:
                 (PARTIAL_SUM_BYTES, MAX_WORKSPACE_BYTES, MAX_GRID_BLOCKS),
                 float(self._uncertainty),
                 tuple(correction.packed() for correction in self._corrections),
-                (Solution, _SOLUTION_SLOTS, tuple(candidates), PREDICTED, tuple(self.shared_bytes)),
+                (
+                    Solutions,
+                    Solution,
+                    _SOLUTION_SLOTS,
+                    tuple(candidates),
+                    PREDICTED,
+                    tuple(self.shared_bytes),
+                ),
             )
 
     @cached_property
     def rows(self) -> dict[Candidate, int]:
         return {candidate: row for row, candidate in enumerate(self.candidates)}
 
-    def top(self, problem: Gemm, k: int) -> list[Solution]:
+    def top(self, problem: Gemm, k: int) -> Solutions:
         """The best of the applicable candidates, last resorts aside."""
         if self._core is None:
             return self.top_by_definition(problem, k)
-        return self._core.top(problem.m, problem.n, problem.k, problem.batch, k, problem)
+        return self._core.top(problem._key, k, problem)
 
-    def top_by_definition(self, problem: Gemm, k: int) -> list[Solution]:
+    def top_by_definition(self, problem: Gemm, k: int) -> Solutions:
         if self._model is None:
-            return []
+            return Solutions()
         ranked = self.ranked(problem, np.flatnonzero(~self._last_resort))
-        return [
+        return Solutions(
             Solution(self.candidates[row], problem, PREDICTED, us, self.shared_bytes[row], None, u)
             for row, us, u in zip(*(part[:k].tolist() for part in ranked), strict=True)
-        ]
+        )
 
     def ranked(self, problem: Gemm, rows: NDArray[np.intp]) -> Ranked:
         """Those of `rows` that apply, with the last resorts at the end."""
@@ -139,7 +146,7 @@ class Ranker:
     def predict(self, problem: Gemm, row: int) -> tuple[float, float] | tuple[None, None]:
         """The time and its uncertainty, as a lookup gives them."""
         if self._core is not None:
-            return self._core.predict(problem.m, problem.n, problem.k, problem.batch, row)
+            return self._core.predict(problem._key, row)
         if self._model is None:
             return None, None
         offered = np.array(self.applicable(problem, last_resort=False), np.intp)

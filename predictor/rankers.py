@@ -53,8 +53,8 @@ class Rankers:
 
     def ranker(self, problem: Gemm) -> Ranker:
         # These decide the variant, and take a quarter of the time to work out.
-        p = problem
-        key = (p.dtype, p.layout, p.layout[0] == "T" and p.m & 7, p.n & 7, p.k & 7, p.beta != 0)
+        m, n, k, dtype, layout, _, _, beta = problem._key
+        key = (dtype, layout, layout[0] == "T" and m & 7, n & 7, k & 7, not beta)
         if (ranker := self._shortcuts.get(key)) is None:
             ranker = self._shortcuts[key] = self._ranker_for(variant_of(problem))
         return ranker

@@ -87,7 +87,7 @@ class Lookup:
         if found is not None and type(k) is int:
             self._hits += 1
             return found
-        found = self._find(problem, checked_k(k))
+        found = self._find(problem, k if type(k) is int and 0 < k < 2**30 else checked_k(k))
         with self._cache_lock:
             self._misses += 1
             if key and 0 < len(found) <= _LONGEST_CACHED_ANSWER:
@@ -139,7 +139,8 @@ class Lookup:
 
     def _applicable(self, problem: Gemm) -> list[Solution]:
         """In the model's order, with no stored winner put first."""
-        return self._ranked(problem, sys.maxsize, unranked=True)
+        top = self._ranker(problem).top(problem, sys.maxsize)
+        return self._completed(problem, top, sys.maxsize, unranked=True)
 
     def _known(self, problem: Gemm) -> Known | None:
         """A selector with a device has a store to ask."""
@@ -160,17 +161,20 @@ class Lookup:
             self._rankers, self._cache = rankers, OrderedDict()
 
     def _find(self, problem: Problem, k: int, unranked: bool = False) -> Solutions:
-        if foreign := self._rankers.foreign:
-            found = foreign.top(problem, k)
+        rankers = self._rankers
+        if rankers.foreign:
+            found = rankers.foreign.top(problem, k)
             return Solutions.of(found, len(found) < k, None)
         if type(problem) is not Gemm or not problem.dtype:
             problem = self._gemm(problem)
-        found = self._ranked(problem, k, unranked)
-        if known := self._known(problem):
+        top = rankers.ranker(problem).top(problem, k)
+        known = self._known(problem)
+        if len(top) == k and not known:
+            return top
+        found = self._completed(problem, top, k, unranked)
+        if known:
             first = self._known_solution(problem, known)
             found = [first, *(other for other in found if other.candidate != known.candidate)][:k]
-        if len(found) == k and self._hardware.speeds:
-            return Solutions(found)
         return Solutions.of(found, len(found) < k, self._why_no_model())
 
     def _why_no_model(self) -> str | None:
@@ -178,9 +182,9 @@ class Lookup:
             return None
         return f"there is no model, because the description of {self._hardware.name} has no speeds"
 
-    def _ranked(self, problem: Gemm, k: int, unranked: bool = False) -> list[Solution]:
-        ranker = self._rankers.ranker(problem)
-        found = ranker.top(problem, k)
+    def _completed(self, problem: Gemm, top: Solutions, k: int, unranked: bool) -> list[Solution]:
+        """The model's picks, and then what there is to make them up to `k`."""
+        ranker, found = self._ranker(problem), list(top)
         if len(found) < k:
             if unranked and not self._hardware.speeds:
                 rows = ranker.applicable(problem, last_resort=False)
@@ -214,8 +218,6 @@ class Lookup:
 
 
 def checked_k(k: Any) -> int:
-    if type(k) is int and 0 < k < 2**30:
-        return k
     if isinstance(k, bool) or not isinstance(k, Integral) or k < 1:
         raise InvalidInputError(f"k is {k!r}; ask for a whole number of 1 or more")
     return min(int(k), sys.maxsize)
