@@ -106,6 +106,8 @@ def _require_kind(model: Model, hardware: Hardware) -> None:
 
 def _differences(model: Model, hardware: Hardware, now: Provenance) -> list[str]:
     then = model.provenance
+    # One device goes by several names.
+    then = then._replace(device="") if then.is_from(hardware) else then
     if model.hardware and model.hardware != hardware.name:
         return [f"for {model.hardware} and not {hardware.name}"]
     if model.encoding:

@@ -12,23 +12,17 @@ from tilecast.predictor.network import Network, Uncertainty
 from tilecast.predictor.ranker import analytical_signature
 
 
-def flat_model(uncertainty, exponent=0.0):
-    """The analytical model times 2 ** exponent, at any size, and as sure as a test says."""
+def flat_model(uncertainty, hardware=None):
+    """The analytical model, at any size, and as sure as a test says."""
+    hardware = hardware or load_hardware("h100")
     weights = tuple(np.zeros((1, *shape), np.float32) for shape in itertools.pairwise(WIDTHS))
-    biases = tuple(np.full((1, width), exponent, np.float32) for width in WIDTHS[1:])
-    anywhere = np.full(WIDTHS[0], 1e3, np.float32)
-    network = Network(
-        weights,
-        biases,
-        -anywhere,
-        anywhere,
-        np.zeros(0, int),
-        Uncertainty(uncertainty**2),
-        "16-bit",
+    biases = tuple(np.zeros((1, width), np.float32) for width in WIDTHS[1:])
+    anywhere, doubt = np.full(WIDTHS[0], 1e3, np.float32), Uncertainty(uncertainty**2)
+    networks = tuple(
+        Network(weights, biases, -anywhere, anywhere, np.zeros(0, int), doubt, kind)
+        for kind in ("16-bit", "16-bit unaligned", "32-bit", "no matrix unit")
     )
-    return Model(
-        "h100", networks=(network,), analytical=analytical_signature(load_hardware("h100"))
-    )
+    return Model(hardware.name, networks=networks, analytical=analytical_signature(hardware))
 
 
 class ScriptedRuntime:

@@ -111,7 +111,8 @@ def test_offsets_past_two_to_the_31(selector, torch, m, n, k):
     if selector.hardware.limits.dram_bytes < 40 << 30:
         pytest.skip("needs 40 GiB on the device")
     problem = Gemm(m, n, k)
-    assert [trial.status for trial in selector.tune(problem, k=2).trials] == ["timed"] * 2
+    # There may be more than two: on a GPU that other tests share, the times contradict the model.
+    assert {trial.status for trial in selector.tune(problem, k=2).trials} == {"timed"}
     a, b, c = random_tensors(torch, (m, k), (n, k), (m, n))
     selector.run(problem, a=a, b=b, c=c)
     for rows in (slice(0, 300), slice(m - 300, m)):

@@ -3,6 +3,7 @@ import pytest
 
 from tests.interpreter import InterpreterCompiler, InterpreterDriver, interpreted_runtime
 from tests.operands import assert_right, operands
+from tests.scripted import flat_model
 from tilecast import DeviceError, Gemm, InvalidInputError, Selector
 from tilecast.bench import gated_timer
 from tilecast.bench.runtime import Failure
@@ -17,9 +18,14 @@ def first(problem):
     return Selector("h100").find_best_solution(problem).candidate
 
 
+def selector_over(runtime):
+    """Its model is too unsure to be contradicted, by the interpreter's times or a shared GPU's."""
+    return Selector._over(runtime, model=flat_model(100, hardware=runtime.hardware))
+
+
 @pytest.mark.parametrize("problem", [PROBLEM, Gemm(33, 17, 200, "fp32", "TN", batch=2)])
 def test_tunes_and_then_runs_the_winner(gpu_runtime, problem):
-    selector = Selector._over(gpu_runtime)
+    selector = selector_over(gpu_runtime)
     result = selector.tune(problem, k=2)
     assert [trial.status for trial in result.trials] == ["timed", "timed"]
     assert 0 < result.winner.time_us == result.trials[0].time_us <= result.trials[1].time_us
@@ -30,13 +36,13 @@ def test_tunes_and_then_runs_the_winner(gpu_runtime, problem):
 def test_strided_host_arrays_are_staged(gpu_runtime):
     arrays, expected = operands(PROBLEM)
     strided = {name: np.repeat(array, 2, axis=1)[:, ::2] for name, array in arrays.items()}
-    Selector._over(gpu_runtime).run(PROBLEM, **strided)
+    selector_over(gpu_runtime).run(PROBLEM, **strided)
     assert_right(PROBLEM, strided["c"], expected)
 
 
 def test_a_problem_larger_than_the_device_is_refused_before_compiling(gpu_runtime):
     with pytest.raises(InvalidInputError, match=r"needs [0-9,.]+ GiB and .* has"):
-        Selector._over(gpu_runtime).tune(Gemm(500_000, 500_000, 64))
+        selector_over(gpu_runtime).tune(Gemm(500_000, 500_000, 64))
 
 
 def with_argument(name, value):
@@ -100,7 +106,7 @@ def test_times_from_a_stream_that_was_not_held_are_never_used(interpreter, monke
     monkeypatch.setattr(gated_timer, "_PATIENCES", (3, 5))
     driver = InterpreterDriver(blocking=True)
     with pytest.raises(DeviceError, match="stream could not be held"):
-        Selector._over(interpreted_runtime(driver)).tune(PLAIN, k=1)
+        selector_over(interpreted_runtime(driver)).tune(PLAIN, k=1)
 
 
 def test_a_binary_that_overflows_shared_memory_is_never_loaded(interpreter):
@@ -116,7 +122,7 @@ def test_a_binary_that_overflows_shared_memory_is_never_loaded(interpreter):
 
 def test_only_the_top_k_are_compiled_and_only_once(interpreter):
     compiler = InterpreterCompiler()
-    selector = Selector._over(interpreted_runtime(compiler=compiler))
+    selector = selector_over(interpreted_runtime(compiler=compiler))
     selector.tune(PLAIN, k=2)
     selector.tune(PLAIN, k=2, refresh=True)
     selector.run(PLAIN, **operands(PLAIN)[0])
@@ -133,7 +139,7 @@ def test_a_fault_that_kills_the_device_blames_one_candidate_and_stores_nothing(i
         def free(self, address):
             del self.memory[address]
 
-    selector = Selector._over(interpreted_runtime(Faulting()))
+    selector = selector_over(interpreted_runtime(Faulting()))
     with pytest.raises(DeviceError, match=r"triton_tiled:.* faulted \(illegal address\)"):
         selector.tune(PLAIN)
     assert selector.find_best_solution(PLAIN).source == "predicted"
@@ -149,7 +155,7 @@ def test_device_arrays_are_used_in_place_unless_misaligned(interpreter):
             self.array[...] = array
             self.__cuda_array_interface__ = self.array.__array_interface__
 
-    selector = Selector._over(interpreted_runtime(driver))
+    selector = selector_over(interpreted_runtime(driver))
     for offset, staged in ((0, 0), (2, 3)):
         arrays, expected = operands(PROBLEM)
         arrays = {name: OnDevice(array, offset) for name, array in arrays.items()}
@@ -158,14 +164,14 @@ def test_device_arrays_are_used_in_place_unless_misaligned(interpreter):
         assert_right(PROBLEM, arrays["c"].array, expected)
         assert len(driver.memory) - before == staged
 
-    elsewhere = Selector._over(interpreted_runtime())
+    elsewhere = selector_over(interpreted_runtime())
     with pytest.raises(InvalidInputError, match="a is on another device"):
         elsewhere.run(PROBLEM, **arrays)
 
 
 def test_closing_gives_back_all_memory(interpreter):
     driver = InterpreterDriver()
-    with Selector._over(interpreted_runtime(driver)) as selector:
+    with selector_over(interpreted_runtime(driver)) as selector:
         selector.tune(PLAIN, k=1)
         assert driver.memory
     assert not driver.memory
