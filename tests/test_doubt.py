@@ -60,8 +60,9 @@ def test_times_that_bear_the_model_out_widen_nothing():
     assert (len(result.trials), result.note) == (5, None)
 
 
-def test_one_poor_pick_is_no_contradiction():
-    assert tuned(PREDICTED | {ORDER[2]: 1000.0}).note is None
+@pytest.mark.parametrize("place", [0, 2])
+def test_one_poor_pick_is_no_contradiction(place):
+    assert tuned(PREDICTED | {ORDER[place]: 1000.0}).note is None
 
 
 def test_a_device_that_is_slower_all_round_costs_only_a_sample():
@@ -80,8 +81,8 @@ def test_when_a_sample_beats_the_picks_the_shortlist_is_timed():
 
 
 def test_a_later_pick_that_wins_by_far_is_a_contradiction():
-    result = tuned(PREDICTED | {ORDER[0]: 1.6 * PREDICTED[ORDER[0]]})
-    assert "first pick was" in result.note
+    result = tuned(PREDICTED | {each: 1.6 * PREDICTED[each] for each in ORDER[:2]})
+    assert "first two picks were" in result.note
 
 
 def test_when_the_order_is_backwards_the_search_is_full():

@@ -82,10 +82,12 @@ class Forecast:
         )
         if learned > max(expected, 1.5 * analytical + _LEAST_MISS):
             return f"the model's best pick {took}, and the analytical model was much closer"
-        lead = math.log(times[first] / best_us)
+        # Two, because one pick may fail for reasons of its own, such as a library's busy threads.
+        leading = [times[candidate] for candidate in self._ranked if candidate in times][:2]
+        lead = math.log(min(leading) / best_us)
         pair = math.hypot(self._order_deviation(first), self._order_deviation(fastest))
         if lead > max(_SURPRISE * pair, _LEAST_MISS):
-            return f"the model's first pick was {math.expm1(lead):.0%} slower than a later one"
+            return f"the model's first two picks were {math.expm1(lead):.0%} slower than a later one"
         return None
 
     def probes(self, waiting: Sequence[Candidate]) -> list[Candidate]:
