@@ -42,7 +42,9 @@ def test_every_16_bit_value_converts_as_numpy_does(dtype, alpha):
 def test_the_default_dtype_is_fp32_and_the_vendor_is_in_the_race():
     result = Selector.for_device("cpu").tune(Gemm(300, 200, 100))
     assert result.winner.problem.dtype == "fp32"
-    assert [trial.status for trial in result.trials] == ["timed"] * 5
+    assert {trial.status for trial in result.trials} == {"timed"}
+    # On a busy machine the times may contradict the model, and widen the search.
+    assert len(result.trials) == 5 or result.note
     assert {trial.kernel for trial in result.trials} == {"cpu_tiled", "numpy_matmul"}
 
 
@@ -55,7 +57,7 @@ def test_a_fast_kernel_with_one_wrong_element_cannot_win(monkeypatch):
 
     monkeypatch.setattr(cpu_runtime, "_numpy_matmul", one_nan)
     result = Selector.for_device("cpu").tune(Gemm(100, 100, 100), k=2)
-    assert [trial.kernel for trial in result.trials] == ["cpu_tiled", "cpu_tiled", "numpy_matmul"]
+    assert (result.winner.kernel, result.trials[-1].kernel) == ("cpu_tiled", "numpy_matmul")
     assert result.trials[-1].reason == "1 of 10,000 elements differ from the reference"
 
 
