@@ -87,7 +87,9 @@ class Forecast:
         lead = math.log(min(leading) / best_us)
         pair = math.hypot(self._order_deviation(first), self._order_deviation(fastest))
         if lead > max(_SURPRISE * pair, _LEAST_MISS):
-            return f"the model's first two picks were {math.expm1(lead):.0%} slower than a later one"
+            return (
+                f"the model's first two picks were {math.expm1(lead):.0%} slower than a later one"
+            )
         return None
 
     def probes(self, waiting: Sequence[Candidate]) -> list[Candidate]:
