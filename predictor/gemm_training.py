@@ -84,8 +84,8 @@ def train_gemm(
 
     No problem whose fingerprint is in `seen` counts towards the scores.
     """
-    require_analytical(hardware, {c for times in measurements.times.values() for c in times})
     groups = by_variant(measurements.times)
+    require_analytical(hardware, [c for group in groups.values() for c in group.candidates])
     networks, held_rows, held_times = [], [], []
     for kind, rows in _rows_by_kind(measurements, groups, hardware):
         if sum(network.kind == kind for network in base.networks) >= MOST_NETWORKS:

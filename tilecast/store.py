@@ -200,12 +200,17 @@ def _connect(path: Path | str) -> sqlite3.Connection:
     return database
 
 
-def _winner(row: Sequence[Any]) -> Winner | None:
-    """None for a row that was edited into nonsense."""
-    *key, search, created_utc, kernel, text, time_us, samples = row
+def stored_config(text: str) -> dict[str, int] | None:
+    """None for one that was edited into nonsense."""
     try:
-        config = {knob: int(value) for knob, value in json.loads(text).items()}
+        return {knob: int(value) for knob, value in json.loads(text).items()}
     except (ValueError, TypeError, AttributeError):
+        return None
+
+
+def _winner(row: Sequence[Any]) -> Winner | None:
+    *key, search, created_utc, kernel, text, time_us, samples = row
+    if (config := stored_config(text)) is None:
         return None
     return Winner(Key(*key), search, created_utc, kernel, config, time_us, samples)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 import statistics
 from collections import defaultdict
@@ -15,7 +14,7 @@ from tilecast.kernels.catalogue import candidate_from
 from tilecast.kernels.gemm import Gemm
 from tilecast.predictor.measurements import Measurements
 from tilecast.predictor.provenance import Provenance
-from tilecast.store import Conditions, Store
+from tilecast.store import Conditions, Store, stored_config
 
 _PROBLEM_KEY = re.compile(r"gemm (\d+)x(\d+)x(\d+) (\w+) (\w+) batch=(\d+) alpha=\S+ beta=(\S+)")
 
@@ -61,8 +60,6 @@ def _problem(key: str) -> Gemm | None:
 
 
 def _candidate(kernel: str, config: str) -> Candidate | None:
-    try:
-        knobs = {knob: int(value) for knob, value in json.loads(config).items()}
-    except (ValueError, TypeError, AttributeError):
+    if (knobs := stored_config(config)) is None:
         return None
     return candidate_from(kernel, knobs) if min(knobs.values(), default=1) > 0 else None

@@ -54,14 +54,13 @@ def evaluate(
     warn_of_other_device(table.provenance, device, scorer)
     if not table.times:
         raise InvalidInputError("no row has a time, so there is nothing to score against")
-    if table.columns is not None and scorer.encoding is None:
-        if model is not None:
-            raise InvalidInputError(
-                f"the model {scorer.id} does not know the table's kernel; give one that was "
-                "trained on it, or no --model to cross-validate"
-            )
-        evaluation = _cross_validated(table, device, folds)
-    elif folds:
+    unknown_kernel = table.columns is not None and scorer.encoding is None
+    if unknown_kernel and model is not None:
+        raise InvalidInputError(
+            f"the model {scorer.id} does not know the table's kernel; give one that was "
+            "trained on it, or no --model to cross-validate"
+        )
+    if unknown_kernel or folds:
         evaluation = _cross_validated(table, device, folds)
     else:
         evaluation = _held_out(table, device, scorer)
