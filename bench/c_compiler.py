@@ -1,4 +1,4 @@
-"""Building the CPU kernel with the system's C compiler."""
+"""Building CPU kernels with the system's C compiler."""
 
 from __future__ import annotations
 
@@ -7,32 +7,36 @@ import hashlib
 import json
 import platform
 import shlex
+import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections import defaultdict
 from functools import cached_property
 from pathlib import Path
 
-from tilecast.bench.binary_cache import BinaryCache
-from tilecast.bench.runtime import Failure
+from tilecast.bench.binary_cache import BinaryCache, build_digest
+from tilecast.bench.failures import CandidateError, Failure
 from tilecast.hardware_models.errors import UnavailableError
 from tilecast.hardware_models.host_cpu import instruction_set
-from tilecast.kernels.launch import SOURCES, source_digest
 from tilecast.kernels.trial import Status
 
 Defines = tuple[str, ...]
 
-_SOURCE = "cpu_gemm.c"
 _NATIVE = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
 _FLAGS = ("-O3", _NATIVE, "-ffp-contract=fast", "-shared", "-fPIC", "-pthread")
-_TIME_LIMIT_S = 120
+# For tuning in the user's own process, where nothing else would stop it.
+_TIME_LIMIT_S = 600
 
 
 class CCompiler:
+    """Safe to call from many threads, which is how a batch is compiled."""
+
     def __init__(self, command: str, cache: BinaryCache) -> None:
         self._command = command
         self._cache = cache
+        self._loaded: dict[tuple[str, Defines], tuple[ctypes.CDLL, bytes]] = {}
+        self._locks: dict[tuple[str, Defines], threading.Lock] = defaultdict(threading.Lock)
 
     @cached_property
     def identity(self) -> str:
@@ -44,44 +48,46 @@ class CCompiler:
                 "install gcc or clang, or name it in CC"
             ) from None
         features = hashlib.sha256(instruction_set().encode()).hexdigest()[:8]
-        return f"{version.strip()} for features {features}"
+        program, *flags = shlex.split(self._command)
+        build = build_digest([Path(shutil.which(program) or program).resolve()], flags)
+        return f"{version.strip()} for features {features}; build {build}"
 
-    def load(self, builds: Iterable[Defines]) -> dict[Defines, ctypes.CDLL | Failure]:
-        wanted = list(dict.fromkeys(builds))
-        identity = self.identity
-        with ThreadPoolExecutor() as pool:
-            libraries = pool.map(lambda defines: self._load(identity, defines), wanted)
-            return dict(zip(wanted, libraries, strict=True))
+    def load(self, source: str, defines: Defines) -> tuple[ctypes.CDLL, bytes]:
+        with self._locks[source, defines]:
+            if (source, defines) not in self._loaded:
+                self._loaded[source, defines] = self._load(source, defines)
+            return self._loaded[source, defines]
 
-    def _load(self, identity: str, defines: Defines) -> ctypes.CDLL | Failure:
-        key = json.dumps([identity, source_digest(_SOURCE), _FLAGS, defines])
+    def _load(self, source: str, defines: Defines) -> tuple[ctypes.CDLL, bytes]:
+        key = json.dumps([self.identity, source, _FLAGS, defines])
         # The loader takes a path, and knows a library by it: each gets a name never used before.
         with tempfile.TemporaryDirectory(prefix="tilecast-") as folder:
-            library = Path(folder) / "gemm.so"
+            library = Path(folder) / "kernel.so"
             if (code := self._cache.get(key)) is not None:
                 library.write_bytes(code)
-            elif failure := self._compile(defines, library):
-                return failure
+            elif reason := self._compile(source, defines, library):
+                raise CandidateError(Failure(Status.COMPILE_FAILED, reason))
             else:
-                self._cache.put(key, library.read_bytes())
+                self._cache.put(key, code := library.read_bytes())
             try:
-                return ctypes.CDLL(str(library))
+                return ctypes.CDLL(str(library)), code
             except OSError as error:
-                reason = f"{error}; set TMPDIR to a folder that allows programs"
-                return Failure(Status.FINALISE_FAILED, reason)
+                remedy = "" if "symbol" in str(error) else "; TMPDIR must allow programs"
+                raise CandidateError(Failure(Status.FINALISE_FAILED, f"{error}{remedy}")) from None
 
-    def _compile(self, defines: Defines, library: Path) -> Failure | None:
+    def _compile(self, source: str, defines: Defines, library: Path) -> str | None:
+        """Why it failed, if it did."""
+        (file := library.with_suffix(".c")).write_text(source)
         macros = (f"-D{define}" for define in defines)
         try:
-            self._invoke(*_FLAGS, *macros, str(SOURCES / _SOURCE), "-o", str(library))
+            self._invoke(*_FLAGS, *macros, str(file), "-o", str(library), "-lm")
         except subprocess.TimeoutExpired:
-            return Failure(Status.COMPILE_FAILED, f"the compiler took over {_TIME_LIMIT_S} s")
+            return f"the compiler took over {_TIME_LIMIT_S} s"
         except subprocess.CalledProcessError as error:
-            errors = (line for line in error.stderr.splitlines() if "error" in line)
-            return Failure(Status.COMPILE_FAILED, next(errors, f"exit status {error.returncode}"))
-        if not library.exists():
-            return Failure(Status.COMPILE_FAILED, f"{self._command!r} wrote no library")
-        return None
+            lines = error.stderr.replace(f"{file.parent}/", "").splitlines()
+            errors = (line for line in lines if "error" in line)
+            return next(errors, f"exit status {error.returncode}")
+        return None if library.exists() else f"{self._command!r} wrote no library"
 
     def _invoke(self, *arguments: str) -> subprocess.CompletedProcess[str]:
         return subprocess.run(

@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from tilecast.bench.driver import Enqueue, KernelArguments
-from tilecast.bench.triton_compiler import Binary
+from tilecast.bench.failures import OutOfMemoryError
 from tilecast.hardware_models.errors import DeviceError, UnavailableError
 from tilecast.hardware_models.present_gpu import Reported
 from tilecast.kernels.launch import Launch
+from tilecast.kernels.trial import Binary
 
 _LIMITS = {
     "compute_units": "MULTIPROCESSOR_COUNT",
@@ -74,11 +75,17 @@ class CudaDriver:
         self._stream: Any = None
         self._undo: list[tuple[str, Any]] = []
         self.reported = self._report()
+        self.device_id = f"cuda-{bytes(self._call('cuDeviceGetUuid', self._device).bytes).hex()}"
+
+    @property
+    def stream(self) -> int:
+        return int(self._stream)
 
     def _call(self, name: str, *arguments: Any) -> Any:
         status, *results = getattr(self._cuda, name)(*arguments)
         if status:
-            raise DeviceError(f"{name} failed on cuda:{self._index} with {status.name}")
+            kind = OutOfMemoryError if status.name.endswith("OUT_OF_MEMORY") else DeviceError
+            raise kind(f"{name} failed on cuda:{self._index} with {status.name}")
         return results[0] if results else None
 
     def _attribute(self, name: str) -> int:
@@ -121,8 +128,8 @@ class CudaDriver:
     def allocate(self, size: int) -> int:
         try:
             return int(self._call("cuMemAlloc", size))
-        except DeviceError as error:
-            raise DeviceError(
+        except OutOfMemoryError as error:
+            raise OutOfMemoryError(
                 f"cannot allocate {size / 2**20:,.0f} MiB ({error}); free some of the GPU's "
                 "memory, or use a smaller problem"
             ) from None

@@ -7,18 +7,26 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from tilecast.bench.triton_compiler import Binary
 from tilecast.hardware_models.present_gpu import Reported
 from tilecast.kernels.launch import Launch
+from tilecast.kernels.trial import Binary
 
 Enqueue = Callable[[], None]
 
 
 class Driver(Protocol):
-    """Work goes to one stream of the driver's own. A failed call raises `DeviceError`."""
+    """Work goes to one stream of the driver's own. A failed call raises `DeviceError`,
+    which is an `OutOfMemoryError` if that was the cause."""
 
     @property
     def reported(self) -> Reported: ...
+
+    @property
+    def device_id(self) -> str:
+        """The same in every process, however each numbers its devices."""
+
+    @property
+    def stream(self) -> int: ...
 
     def current(self) -> AbstractContextManager[None]:
         """Every call below is made inside this. The thread's own device is restored after it."""

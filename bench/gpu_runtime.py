@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
 
@@ -11,95 +10,42 @@ import numpy as np
 
 from tilecast.bench import gated_timer
 from tilecast.bench.arrays import DeviceArray, bind_operands
+from tilecast.bench.builder import Builder
 from tilecast.bench.driver import Driver
+from tilecast.bench.failures import CandidateError, OutOfMemoryError
 from tilecast.bench.gpu import Gpu
 from tilecast.bench.gpu_testbed import GpuTestbed, buffer_bytes, testbed_kernels
-from tilecast.bench.runtime import Failure, Setup, require_memory
-from tilecast.bench.triton_compiler import Binary, TritonCompiler
+from tilecast.bench.runtime import Setup, require_memory
+from tilecast.bench.tools import Compilers, Tools
 from tilecast.hardware_models.errors import DeviceError, InvalidInputError
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.gemm import VECTOR_BYTES, Gemm
-from tilecast.kernels.launch import Launch, TritonKernel
-from tilecast.kernels.trial import Status
-from tilecast.kernels.triton_families import TritonFamily
+from tilecast.kernels.launch import TritonKernel
 
 
-class GpuRuntime:
+class GpuRuntime(Builder):
     is_real = True
 
-    def __init__(self, driver: Driver, hardware: Hardware, compiler: TritonCompiler) -> None:
-        self.hardware = hardware
-        self._driver, self._compiler = driver, compiler
-        self._gpu = Gpu(driver)
+    def __init__(
+        self, driver: Driver, hardware: Hardware, compilers: Compilers, cache: str = "cold"
+    ) -> None:
+        super().__init__(hardware, compilers)
+        self.device_id = driver.device_id
+        self._driver, self._gpu, self._cache = driver, Gpu(driver), cache
         self._timer: gated_timer.GatedTimer | None = None
 
     @cached_property
     def setup(self) -> Setup:
-        return Setup.on(self.hardware, self._compiler.identity, gated_timer.METHOD)
-
-    def build(
-        self, problem: Gemm, candidates: Sequence[Candidate], to_test: bool
-    ) -> dict[Candidate, Failure]:
-        support = []
-        if to_test:
-            require_memory(problem, sum(buffer_bytes(problem).values()), self.hardware)
-            support = [*testbed_kernels(problem), *gated_timer.KERNELS]
-        needs = {c: [launch.kernel for launch in self._launches(problem, c)] for c in candidates}
-        failures = self._load([kernel for need in needs.values() for kernel in need] + support)
-        for kernel in support:
-            if failure := failures.get(kernel):
-                raise DeviceError(f"cannot build the {kernel.function} kernel: {failure.reason}")
-        return {c: failures[k] for c, need in needs.items() for k in need if k in failures}
-
-    def _load(self, kernels: Iterable[TritonKernel]) -> dict[TritonKernel, Failure]:
-        if not (missing := [kernel for kernel in kernels if kernel not in self._gpu.functions]):
-            return {}
-        # Starting the device takes about as long as compiling, so the two overlap.
-        with ThreadPoolExecutor(1) as background:
-            started = background.submit(self._start_device)
-            binaries = self._compiler.compile(missing)
-            started.result()
-        failures = {}
-        with self._driver.current():
-            for kernel, binary in binaries.items():
-                failure = self._finalise(kernel, binary) if isinstance(binary, Binary) else binary
-                if failure:
-                    failures[kernel] = failure
-        return failures
-
-    def _start_device(self) -> None:
-        with self._driver.current():
-            pass
-
-    def _finalise(self, kernel: TritonKernel, binary: Binary) -> Failure | None:
-        # The compiler accepts any amount, and its figure can differ from the estimate.
-        if binary.shared_bytes > (limit := self.hardware.limits.shared_bytes_per_block):
-            reason = f"uses {binary.shared_bytes:,} bytes of shared memory; the limit is {limit:,}"
-            return Failure(Status.FINALISE_FAILED, reason)
-        try:
-            self._gpu.functions[kernel] = self._driver.load(binary)
-        except DeviceError as error:
-            return Failure(Status.FINALISE_FAILED, str(error))
-        return None
-
-    def _launches(self, problem: Gemm, candidate: Candidate) -> list[Launch]:
-        assert isinstance(candidate.family, TritonFamily)
-        return candidate.family.launches(candidate.config, problem, self.hardware)
-
-    @contextmanager
-    def _using_device(self) -> Iterator[None]:
-        with self._driver.current():
-            try:
-                yield
-            finally:
-                self._gpu.release()
+        method = gated_timer.METHODS[self._cache]
+        return Setup.on(self.hardware, self._compilers.triton.identity, method)
 
     @contextmanager
     def testbed(self, problem: Gemm) -> Iterator[GpuTestbed]:
         with self._using_device():
-            self._timer = self._timer or gated_timer.GatedTimer(self._gpu, self.hardware)
-            yield GpuTestbed(self._gpu, self._timer, problem, partial(self._launches, problem))
+            if self._timer is None:
+                self._timer = gated_timer.GatedTimer(self._gpu, self.hardware, self._cache)
+            yield GpuTestbed(self._gpu, self._timer, problem, self)
 
     def run(self, problem: Gemm, candidate: Candidate, operands: Mapping[str, object]) -> None:
         arrays = bind_operands(problem, operands)
@@ -108,9 +54,10 @@ class GpuRuntime:
             for name, array in arrays.items():
                 if isinstance(array, DeviceArray) and not driver.owns(array.address):
                     raise InvalidInputError(f"{name} is on another device; move it to this one")
+            need = self.kernel(problem, candidate).workspace_bytes
             # The arrays' producers may still be writing them, on streams of their own.
             driver.synchronize()
-            addresses = {"workspace": gpu.buffer("workspace", candidate.workspace_bytes(problem))}
+            addresses = {"workspace": gpu.workspace(candidate, need)}
             dense = {
                 name: array if isinstance(array, DeviceArray) else np.ascontiguousarray(array)
                 for name, array in arrays.items()
@@ -127,17 +74,45 @@ class GpuRuntime:
                 addresses[name] = gpu.buffer(name, array.nbytes)
                 if name != "c" or problem.beta:
                     driver.copy(addresses[name], homes[name], array.nbytes)
-            gpu.bind(self._launches(problem, candidate), addresses)()
+            with gpu.running(candidate, "running it"):
+                self.bind(problem, candidate, gpu.buffers(problem, addresses, need))()
+                driver.synchronize()
             if addresses["c"] != homes["c"]:
                 driver.copy(homes["c"], addresses["c"], dense["c"].nbytes)
-            driver.synchronize()
         if isinstance(arrays["c"], np.ndarray) and dense["c"] is not arrays["c"]:
             arrays["c"][...] = dense["c"]
 
     def close(self) -> None:
-        if self._gpu.functions:
-            with self._driver.current():
-                self._gpu.release(larger_than=0)
-        self._gpu.functions.clear()
+        super().close()
+        self._gpu.close()
         self._timer = None
-        self._driver.close()
+
+    def _tools(self) -> Tools:
+        return Tools(self.hardware, self._compilers, self._gpu)
+
+    def _support(self, problem: Gemm) -> list[Callable[[], object]]:
+        require_memory(problem, sum(buffer_bytes(problem).values()), self.hardware)
+        needed = [*testbed_kernels(problem), *gated_timer.KERNELS]
+        missing = [kernel for kernel in needed if kernel not in self._gpu.functions]
+        # Starting the device takes about as long as compiling, so the two overlap.
+        loads = [partial(self._load_support, kernel) for kernel in missing]
+        return [self._start_device, *loads] if loads else []
+
+    def _start_device(self) -> None:
+        with self._driver.current():
+            pass
+
+    def _load_support(self, kernel: TritonKernel) -> None:
+        try:
+            self._gpu.load(kernel, self._compilers.triton.compile)
+        except CandidateError as error:
+            kind = OutOfMemoryError if error.failure.temporary else DeviceError
+            raise kind(f"cannot build {kernel.function}: {error.failure.reason}") from None
+
+    @contextmanager
+    def _using_device(self) -> Iterator[None]:
+        with self._driver.current():
+            try:
+                yield
+            finally:
+                self._gpu.release()

@@ -1,21 +1,29 @@
-"""Checking and timing candidates on a GPU. Data and reference never leave the device."""
+"""Checking and timing candidates on a GPU. Data and reference stay on the device."""
 
 from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 
-from tilecast.bench.driver import Enqueue
+import numpy as np
+
+from tilecast.bench.builder import Builder
+from tilecast.bench.failures import CandidateError, Failure, require_right
 from tilecast.bench.gated_timer import GatedTimer
 from tilecast.bench.gpu import Gpu
-from tilecast.bench.runtime import Failure, wrong_output
 from tilecast.hardware_models.errors import DeviceError
 from tilecast.kernels import testbed_launches
 from tilecast.kernels.candidate import Candidate
-from tilecast.kernels.gemm import Gemm, operand_sizes, variant_of
-from tilecast.kernels.launch import Launch, TritonKernel
+from tilecast.kernels.dtypes import DTYPES, numpy_dtype
+from tilecast.kernels.family import Call, Family, overrides
+from tilecast.kernels.family_checks import expected_result
+from tilecast.kernels.gemm import Gemm, operand_shapes, operand_sizes, variant_of
+from tilecast.kernels.launch import TritonKernel
 from tilecast.kernels.trial import Status
+
+_WAITS = Failure(Status.RUN_FAILED, "its launch waits for the device, so it cannot be timed")
+_ONLY_ONCE = " on its second launch; it must use buffers.stream, and not write to a or b"
 
 
 def buffer_bytes(problem: Gemm) -> dict[str, int]:
@@ -34,52 +42,108 @@ def testbed_kernels(problem: Gemm) -> list[TritonKernel]:
 
 
 class GpuTestbed:
-    def __init__(
-        self,
-        gpu: Gpu,
-        timer: GatedTimer,
-        problem: Gemm,
-        launches: Callable[[Candidate], list[Launch]],
-    ) -> None:
-        self._gpu, self._timer, self._problem, self._launches = gpu, timer, problem, launches
-        self._addresses = {name: gpu.buffer(name, n) for name, n in buffer_bytes(problem).items()}
-        fills = [testbed_launches.fill(problem, operand) for operand in "abc"]
-        gpu.bind([*fills, testbed_launches.reference(problem)], self._addresses)()
+    def __init__(self, gpu: Gpu, timer: GatedTimer, problem: Gemm, builder: Builder) -> None:
+        self._gpu, self._timer, self._problem, self._builder = gpu, timer, problem, builder
+        addresses = {name: gpu.buffer(name, size) for name, size in buffer_bytes(problem).items()}
+        self._addresses = addresses | {"workspace": 0}
+        timer.allocate()
+        self._fill = gpu.bind([testbed_launches.fill(problem, name) for name in "abc"], addresses)
         # Where C is not an input it is poisoned, so that an element left unwritten shows.
         reset = testbed_launches.fill(problem, "c", 1.0 if problem.beta else math.nan)
-        self._reset = gpu.bind([reset], self._addresses)
-        self._count_wrong = gpu.bind([testbed_launches.count_wrong(problem)], self._addresses)
+        self._reset = gpu.bind([reset], addresses)
+        self._fill()
+        self._calls: dict[Candidate, Call] = {}
+        # Whose reference is on the device: a family's own, or ours under "".
+        self._reference: str | None = None
 
-    def check(self, candidate: Candidate) -> Failure | None:
-        driver = self._gpu.driver
-        wrong = ctypes.c_int64(0)
-        on_host, on_device = ctypes.addressof(wrong), self._addresses["count"]
+    def launch(self, candidate: Candidate) -> None:
+        with self._gpu.running(candidate, "running it"):
+            self._bound([candidate])[0]()
+            self._gpu.driver.synchronize()
+        self._fill()
+
+    def check(self, candidate: Candidate) -> None:
+        self._expect(candidate.family)
+        ours = self._is_ours(candidate)
         try:
-            enqueue = self._bind([candidate])[candidate]
-            driver.copy(on_device, on_host, 8)
-            self._reset()
-            enqueue()
-            self._count_wrong()
-            driver.copy(on_host, on_device, 8)
-        except DeviceError as error:
-            self._require_live_device(candidate)
-            return Failure(Status.RUN_FAILED, str(error))
-        return wrong_output(wrong.value, self._problem)
+            with self._gpu.running(candidate, "checking it"):
+                self._compare(candidate, gated=False, synchronize=not ours)
+                if not ours:
+                    self._compare(candidate, gated=True, synchronize=False)
+        except CandidateError:
+            # It may have written anywhere, and the next candidate would be blamed.
+            self._fill()
+            raise
 
     def sample(self, candidates: Sequence[Candidate]) -> list[float]:
-        bound = self._bind(set(candidates))
-        return self._timer.sample([bound[candidate] for candidate in candidates])
-
-    def _bind(self, candidates: Collection[Candidate]) -> dict[Candidate, Enqueue]:
-        need = max(candidate.workspace_bytes(self._problem) for candidate in candidates)
-        addresses = self._addresses | {"workspace": self._gpu.buffer("workspace", need)}
-        return {each: self._gpu.bind(self._launches(each), addresses) for each in candidates}
-
-    def _require_live_device(self, candidate: Candidate) -> None:
-        """A fault poisons the context, and every later candidate would be blamed for it."""
-        try:
-            self._gpu.driver.synchronize()
-        except DeviceError as error:
+        distinct = set(candidates)
+        alone = candidates[0] if len(distinct) == 1 else None
+        with self._gpu.running(alone, "timing it"):
+            times = self._timer.sample(self._bound(candidates))
+        if times is None and all(map(self._is_ours, distinct)):
             raise DeviceError(
-                f"{candidate.id} faulted ({error}); the process must restart to use the device"
-            ) from None
+                "the stream could not be held while timing, so the times would include the "
+                "host's delays; unset CUDA_LAUNCH_BLOCKING and detach any profiler"
+            )
+        if times is None:
+            raise CandidateError(_WAITS, alone)
+        return times
+
+    def is_busy(self) -> bool:
+        return self._timer.is_busy()
+
+    def _compare(self, candidate: Candidate, gated: bool, synchronize: bool) -> None:
+        """Behind the gate, work on any other stream runs too early, and so comes out wrong."""
+        gpu, problem, addresses = self._gpu, self._problem, self._addresses
+        (call,) = self._bound([candidate])
+        need = self._builder.kernel(problem, candidate).workspace_bytes
+        # Or the partial sums that one candidate left would stand in for another's.
+        poison = gpu.bind(testbed_launches.poison_workspace(problem, need), addresses)
+        counting = testbed_launches.count_wrong(problem, candidate.family.tolerance)
+        count = gpu.bind([counting], addresses)
+        wait = gpu.driver.synchronize if synchronize else lambda: None
+        wrong = ctypes.c_int64(0)
+
+        def enqueue() -> None:
+            for step in (self._reset, poison, wait, call, wait, count):
+                step()
+
+        gpu.driver.copy(addresses["count"], ctypes.addressof(wrong), 8)
+        if not gated:
+            enqueue()
+        elif not self._timer.hold(enqueue, attempts=2):
+            raise CandidateError(_WAITS, candidate)
+        gpu.driver.copy(ctypes.addressof(wrong), addresses["count"], 8)
+        require_right(candidate, problem, wrong.value, _ONLY_ONCE if gated else "")
+
+    def _is_ours(self, candidate: Candidate) -> bool:
+        return bool(self._builder.kernel(self._problem, candidate).tools.launches)
+
+    def _bound(self, candidates: Sequence[Candidate]) -> list[Call]:
+        problem, addresses, builder = self._problem, self._addresses, self._builder
+        needs = {each: builder.kernel(problem, each).workspace_bytes for each in set(candidates)}
+        largest = max(needs, key=needs.__getitem__)
+        if (address := self._gpu.workspace(largest, needs[largest])) != addresses["workspace"]:
+            addresses["workspace"], self._calls = address, {}
+        for each in needs.keys() - self._calls.keys():
+            buffers = self._gpu.buffers(problem, addresses, needs[each])
+            self._calls[each] = builder.bind(problem, each, buffers)
+        return [self._calls[each] for each in candidates]
+
+    def _expect(self, family: Family) -> None:
+        wanted = family.name if overrides(family, "reference") else ""
+        if wanted == self._reference:
+            return
+        gpu, problem, addresses = self._gpu, self._problem, self._addresses
+        if self._reference is not None:
+            self._fill()
+        if wanted:
+            dtype = numpy_dtype(DTYPES[variant_of(problem).dtype].storage)
+            arrays = {name: np.empty(s, dtype) for name, s in operand_shapes(problem).items()}
+            for name, array in arrays.items():
+                gpu.driver.copy(array.ctypes.data, addresses[name], array.nbytes)
+            result = expected_result(family, problem, *arrays.values()).astype(np.float32, "C")
+            gpu.driver.copy(addresses["expected"], result.ctypes.data, result.nbytes)
+        else:
+            gpu.bind([testbed_launches.reference(problem)], addresses)()
+        self._reference = wanted

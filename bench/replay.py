@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
-from tilecast.bench.runtime import Failure, Setup
+from tilecast.bench.failures import CandidateError, Failure
+from tilecast.bench.runtime import Builds, Built, Report, Setup
 from tilecast.hardware_models.errors import InvalidInputError, UnavailableError
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.gemm import Gemm
-from tilecast.kernels.trial import Status
+from tilecast.kernels.trial import Binary, Status
 
 Timings = Mapping[Gemm, Mapping[Candidate, float]]
 
 
 class ReplayRuntime:
     is_real = False
+    device_id = None
 
     def __init__(self, hardware: Hardware, timings: Timings, digest: str) -> None:
         # A table does not say which device it came from, so nothing may claim that it does.
@@ -29,9 +32,17 @@ class ReplayRuntime:
         self._timings = timings
 
     def build(
-        self, problem: Gemm, candidates: Sequence[Candidate], to_test: bool
-    ) -> dict[Candidate, Failure]:
-        return {}
+        self,
+        problem: Gemm,
+        candidates: Sequence[Candidate],
+        to_test: bool = False,
+        deadline: float = math.inf,
+        report: Report | None = None,
+    ) -> Builds:
+        return {each: Built(each.workspace_bytes(problem) or 0) for each in candidates}
+
+    def binaries(self, problem: Gemm, candidate: Candidate) -> tuple[Binary, ...]:
+        return ()
 
     def testbed(self, problem: Gemm) -> AbstractContextManager[_Recording]:
         # A table has no alpha, which costs a kernel nothing.
@@ -50,10 +61,15 @@ class _Recording:
     def __init__(self, times: Mapping[Candidate, float]) -> None:
         self._times = times
 
-    def check(self, candidate: Candidate) -> Failure | None:
-        if candidate in self._times:
-            return None
-        return Failure(Status.RUN_FAILED, "the table has no time for it")
+    def launch(self, candidate: Candidate) -> None:
+        if candidate not in self._times:
+            failure = Failure(Status.RUN_FAILED, "the table has no time for it")
+            raise CandidateError(failure, candidate)
+
+    check = launch
+
+    def is_busy(self) -> bool:
+        return False
 
     def sample(self, candidates: Sequence[Candidate]) -> list[float]:
         return [self._times[candidate] for candidate in candidates]

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
+from tilecast.bench.failures import Failure
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.gemm import Gemm
-from tilecast.kernels.trial import Status
+from tilecast.kernels.trial import Binary
 
 
-class Failure(NamedTuple):
-    status: Status
-    reason: str
+class Built(NamedTuple):
+    workspace_bytes: int
+
+
+Builds = dict[Candidate, Built | Failure]
+# Told of each build as it starts, with None, and as it ends.
+Report = Callable[[Candidate, Built | Failure | None], None]
 
 
 class Setup(NamedTuple):
@@ -23,6 +29,7 @@ class Setup(NamedTuple):
 
     device: str
     compute_units: int
+    # After a semicolon, what tells apart two builds of one version.
     compiler: str
     timing: str
 
@@ -33,16 +40,42 @@ class Setup(NamedTuple):
 
 
 class Testbed(Protocol):
-    """One problem's operands and reference result, on the device."""
+    """One problem's operands and reference result, on the device.
 
-    def check(self, candidate: Candidate) -> Failure | None:
-        """Launches a built candidate once, which also warms it up, and compares its output."""
+    A candidate that fails raises `CandidateError`, or `DeviceLostError` if it took the device.
+    """
+
+    def launch(self, candidate: Candidate) -> None:
+        """Launches a built candidate once, and ignores its output."""
+
+    def check(self, candidate: Candidate) -> None:
+        """Launches a built candidate, which also warms it up, and compares its output."""
 
     def sample(self, candidates: Sequence[Candidate]) -> list[float]:
         """Microseconds for one launch of each, in the order given."""
 
+    def is_busy(self) -> bool:
+        """Whether other work is using the device."""
 
-class Runtime(Protocol):
+
+class Compiler(Protocol):
+    def build(
+        self,
+        problem: Gemm,
+        candidates: Sequence[Candidate],
+        to_test: bool = False,
+        deadline: float = math.inf,
+        report: Report | None = None,
+    ) -> Builds:
+        """Compiles them as one batch. With `to_test`, what the testbed needs joins the batch.
+
+        None but the first is begun after `deadline`, a reading of `time.monotonic`.
+        """
+
+    def binaries(self, problem: Gemm, candidate: Candidate) -> tuple[Binary, ...]: ...
+
+
+class Runtime(Compiler, Protocol):
     @property
     def hardware(self) -> Hardware: ...
 
@@ -53,26 +86,16 @@ class Runtime(Protocol):
     def is_real(self) -> bool:
         """False where times are replayed."""
 
-    def build(
-        self, problem: Gemm, candidates: Sequence[Candidate], to_test: bool
-    ) -> dict[Candidate, Failure]:
-        """Compiles the candidates as one batch, and returns those that failed.
-
-        With `to_test`, whatever the problem's testbed needs joins the batch.
-        """
+    @property
+    def device_id(self) -> str | None:
+        """The same in every process that uses this device. None if there is none to share."""
 
     def testbed(self, problem: Gemm) -> AbstractContextManager[Testbed]: ...
 
     def run(self, problem: Gemm, candidate: Candidate, operands: Mapping[str, object]) -> None:
-        """Executes a built candidate on the user's arrays, and waits for it."""
+        """Builds it if need be, executes it on the user's arrays, and waits for it."""
 
     def close(self) -> None: ...
-
-
-def wrong_output(wrong: int, problem: Gemm) -> Failure | None:
-    total = problem.batch * problem.m * problem.n
-    reason = f"{wrong:,} of {total:,} elements differ from the reference"
-    return Failure(Status.WRONG_OUTPUT, reason) if wrong else None
 
 
 def require_memory(problem: Gemm, needed_bytes: int, hardware: Hardware) -> None:

@@ -3,92 +3,124 @@
 from __future__ import annotations
 
 import importlib
+import importlib.util
+import itertools
 import json
-from collections.abc import Iterable
-from functools import cached_property
-from typing import NamedTuple
+import re
+import subprocess
+import tempfile
+import threading
+from collections import defaultdict
+from concurrent.futures import BrokenExecutor
+from dataclasses import astuple
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
 
-from tilecast.bench.binary_cache import BinaryCache
-from tilecast.bench.runtime import Failure
+from tilecast.bench.binary_cache import BinaryCache, build_digest
+from tilecast.bench.failures import CandidateError, Failure
 from tilecast.hardware_models.errors import UnavailableError
 from tilecast.hardware_models.hardware import Hardware
+from tilecast.kernels.family import describe_error
 from tilecast.kernels.launch import TritonKernel, source_digest
-from tilecast.kernels.trial import Status
+from tilecast.kernels.trial import Binary, Status
 
-# A worker process must import Triton and hash its library first, which takes as long as
-# several kernels do. Threads start at once, but share the interpreter for Triton's front end.
-_MOST_KERNELS_FOR_THREADS = 24
-
-
-class Binary(NamedTuple):
-    code: bytes
-    name: str
-    threads: int
-    shared_bytes: int
+# A process must import Triton and hash its library first, which takes as long as several
+# kernels do. Threads start at once, but share the interpreter for Triton's front end.
+_MOST_KERNELS_IN_THREADS = 24
+_IDLE_PROCESS_S = 60
+_PARTS = ("_C/*.so", "compiler/*.py", "language/*.py", "backends/*/compiler.py", "backends/*/bin/*")
+_importing = threading.Lock()
 
 
 class TritonCompiler:
+    """Safe to call from many threads, which is how a batch is compiled."""
+
     def __init__(self, hardware: Hardware, cache: BinaryCache) -> None:
-        self._architecture = hardware.architecture
-        self._warp_size = hardware.limits.warp_size
+        self._target = hardware.architecture, hardware.limits.warp_size
+        self._shared_limit = hardware.limits.shared_bytes_per_block
+        self.suffix = ".cubin" if hardware.vendor == "nvidia" else ".hsaco"
         self._cache = cache
+        self._locks: dict[TritonKernel, threading.Lock] = defaultdict(threading.Lock)
+        self._misses = itertools.count()
 
     @cached_property
     def identity(self) -> str:
-        try:
-            import triton
-        except ImportError:
+        """Read from its files, because importing it takes longer than a stored answer does."""
+        spec = importlib.util.find_spec("triton")
+        text = Path(spec.origin).read_text() if spec and spec.origin else ""
+        version = re.search(r"""__version__\s*=\s*['"]([^'"]+)""", text)
+        if not (spec and spec.origin and version):
             raise UnavailableError(
                 "GPU kernels are compiled by Triton, which is not installed; "
-                "install tilecast with its cuda extra"
-            ) from None
-        return f"triton {triton.__version__}"
+                "install tilecast with its triton, cuda or hip extra"
+            )
+        folder = Path(spec.origin).parent
+        parts = (path for pattern in _PARTS for path in sorted(folder.glob(pattern)))
+        return f"triton {version[1]}; build {build_digest(parts)}"
 
-    def compile(self, kernels: Iterable[TritonKernel]) -> dict[TritonKernel, Binary | Failure]:
-        """Whatever is not in the cache is compiled in parallel."""
-        found = {kernel: self._cached(kernel) for kernel in dict.fromkeys(kernels)}
-        results: dict[TritonKernel, Binary | Failure] = {k: b for k, b in found.items() if b}
-        missing = [kernel for kernel in found if kernel not in results]
-        if not missing:
-            return results
-        import joblib
+    def begin_batch(self) -> None:
+        self._misses = itertools.count()
 
-        backend = "threading" if len(missing) <= _MOST_KERNELS_FOR_THREADS else "loky"
-        workers = min(len(missing), joblib.cpu_count())
-        if backend == "threading":
-            _warm_up()
-        jobs = (joblib.delayed(_compile)(k, self._architecture, self._warp_size) for k in missing)
-        parallel = joblib.Parallel(workers, backend=backend, return_as="generator", batch_size=1)
-        for kernel, result in zip(missing, parallel(jobs), strict=True):
-            results[kernel] = result
-            if isinstance(result, Binary):
-                header = json.dumps(result[1:]).encode()
-                self._cache.put(self._key(kernel), header + b"\n" + result.code)
-        return results
-
-    def _cached(self, kernel: TritonKernel) -> Binary | None:
-        if (entry := self._cache.get(self._key(kernel))) is None:
-            return None
-        header, _, code = entry.partition(b"\n")
-        return Binary(code, *json.loads(header))
-
-    def _key(self, kernel: TritonKernel) -> str:
+    def compile(self, kernel: TritonKernel) -> Binary:
         source = source_digest(f"{kernel.module}.py")
-        return json.dumps([self.identity, self._architecture, source, kernel])
+        key = json.dumps([self.identity, self._target, source, kernel])
+        with self._locks[kernel]:
+            if entry := self._cache.get(key):
+                header, _, code = entry.partition(b"\n")
+                name, *rest = json.loads(header)
+                binary = Binary(name, code, *rest)
+            else:
+                binary = self._compile(kernel)
+                name, code, *rest = astuple(binary)
+                self._cache.put(key, json.dumps([name, *rest]).encode() + b"\n" + code)
+        # The compiler accepts any amount, and its figure can differ from the estimate.
+        if (used := binary.shared_bytes or 0) > self._shared_limit:
+            reason = f"uses {used:,} bytes of shared memory; the limit is {self._shared_limit:,}"
+            raise CandidateError(Failure(Status.FINALISE_FAILED, reason))
+        return binary
+
+    def _compile(self, kernel: TritonKernel) -> Binary:
+        in_thread = next(self._misses) < _MOST_KERNELS_IN_THREADS
+        result = (_compile if in_thread else _compile_in_process)(kernel, *self._target)
+        if isinstance(result, Failure):
+            raise CandidateError(result)
+        return result
 
 
-def _warm_up() -> None:
+def _compile_in_process(*arguments: Any) -> Binary | Failure:
+    import joblib
+    from joblib.externals import loky
+
+    result: Binary | Failure
+    try:
+        pool = loky.get_reusable_executor(joblib.cpu_count(), timeout=_IDLE_PROCESS_S)
+        result = pool.submit(_compile, *arguments).result()
+    except (BrokenExecutor, loky.process_executor.ShutdownExecutorError):
+        # One crash breaks the pool for all who were in it, so each tries again alone.
+        try:
+            with loky.ProcessPoolExecutor(1) as alone:
+                result = alone.submit(_compile, *arguments).result()
+        except BrokenExecutor:
+            result = Failure(Status.COMPILE_FAILED, "the compiler crashed", crashed=True)
+    return result
+
+
+@cache
+def _source_module(name: str) -> Any:
     """Triton hashes its 400 MB library once a process, or once a thread if they race to it."""
-    from triton.runtime.cache import triton_key
+    with _importing:
+        from triton.runtime.cache import triton_key
 
-    triton_key()
+        triton_key()
+        return importlib.import_module(f"tilecast.kernels.sources.{name}")
 
 
 def _compile(kernel: TritonKernel, architecture: str, warp_size: int) -> Binary | Failure:
+    module = _source_module(kernel.module)
     import triton
     from triton.backends.compiler import GPUTarget
 
-    module = importlib.import_module(f"tilecast.kernels.sources.{kernel.module}")
     if architecture.startswith("sm_"):
         target = GPUTarget("cuda", int(architecture.removeprefix("sm_")), warp_size)
     else:
@@ -108,7 +140,29 @@ def _compile(kernel: TritonKernel, architecture: str, warp_size: int) -> Binary 
         source = triton.compiler.ASTSource(function, signature, dict(kernel.constants), hints)
         compiled = triton.compile(source, target=target, options=options)
     except Exception as error:  # Triton raises many unrelated types.
-        lines = str(error).strip().splitlines() or [""]
-        return Failure(Status.COMPILE_FAILED, f"{type(error).__name__}: {lines[-1]}")
+        return Failure(Status.COMPILE_FAILED, describe_error(error), isinstance(error, MemoryError))
     metadata = compiled.metadata
-    return Binary(compiled.kernel, metadata.name, metadata.num_warps * warp_size, metadata.shared)
+    usage = _nvidia_usage(compiled.kernel) if target.backend == "cuda" else _amd_usage(compiled)
+    threads = metadata.num_warps * warp_size
+    return Binary(metadata.name, compiled.kernel, None, threads, metadata.shared, *usage)
+
+
+def _nvidia_usage(cubin: bytes) -> tuple[int | None, int | None]:
+    """Registers and spilled words."""
+    from triton import knobs
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        text = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    usage = re.search(r"REG:(\d+) STACK:(\d+)", text)
+    return (int(usage[1]), int(usage[2]) // 4) if usage else (None, None)
+
+
+def _amd_usage(compiled: Any) -> tuple[int | None, int | None]:
+    """From the notes of the code object. Its count of registers includes the accumulators."""
+    notes = dict(re.findall(r"^\s+\.(\w+):\s+(\d+)$", compiled.asm["amdgcn"], re.MULTILINE))
+    if "vgpr_count" not in notes:
+        return None, None
+    return int(notes["vgpr_count"]), int(notes.get("private_segment_fixed_size", 0)) // 4

@@ -15,8 +15,8 @@ from scipy.optimize import minimize
 from benchmarks.tables import Table, split
 from tilecast import load_hardware
 from tilecast.kernels import tiled_profile
-from tilecast.kernels.candidate import tiling_of
 from tilecast.kernels.gemm import variant_of
+from tilecast.kernels.tiled_family import tiling_of
 from tilecast.predictor import coefficients as memory
 from tilecast.predictor.analytical import Sizes, cost, sizes_of
 

@@ -23,6 +23,7 @@ from tilecast.files.sweep_table import SweepTable
 from tilecast.kernels.catalogue import families_for
 from tilecast.kernels.dtypes import DTYPES, numpy_dtype
 from tilecast.kernels.gemm import LAYOUTS, operand_shapes, operand_sizes
+from tilecast.kernels.trial import FAILURES
 from tilecast.predictor.measurements import fingerprint
 
 CPU_PROBLEMS = [
@@ -46,7 +47,7 @@ ERROR_LIMITS = {"fp16": 2e-3, "bf16": 1e-2, "fp32": 1e-4, "tf32": 1e-2}
 
 
 def retime(selector: Selector, problem: Gemm, candidates: list[Candidate]) -> list[float]:
-    runtime, _ = selector._device()
+    runtime = selector._device().runtime
     queue = list(dict.fromkeys(candidates)) * RETIMINGS
     random.Random(0).shuffle(queue)
     with runtime.testbed(problem) as testbed:
@@ -101,8 +102,9 @@ def compare(guided: Selector, full: Selector, asked: Gemm, k: int, table: SweepT
     right = worst_error(guided, problem) <= ERROR_LIMITS[problem.dtype] if small else None
     if table:
         table.add(problem, whole.trials)
-    failed = sum(trial.status != "timed" for trial in whole.trials)
-    return Row(full_us / guided_us, full_us / first_us, len(quick.trials), failed, right)
+    failed = sum(trial.status in FAILURES for trial in whole.trials)
+    timed = sum(trial.status == "timed" for trial in quick.trials)
+    return Row(full_us / guided_us, full_us / first_us, timed, failed, right)
 
 
 def main() -> None:
@@ -117,7 +119,7 @@ def main() -> None:
     ours = [c for c in Selector("cpu").candidates if c.kernel == "cpu_tiled"] if on_cpu else None
     # Apart, so that neither search sees the other's result.
     guided, full = (Selector.for_device(arguments.device, False, candidates=ours) for _ in "gf")
-    hardware, provenance = full.hardware, full._device()[1].provenance
+    hardware, provenance = full.hardware, full._device().records.provenance
     table = arguments.table and SweepTable(arguments.table, families_for(hardware), provenance)
     sets = {"cpu_tiled": CPU_PROBLEMS} if on_cpu else gpu_problems(hardware, arguments.shapes)
     print(f"{hardware.product}, model {guided.model.id}, k={arguments.k}")

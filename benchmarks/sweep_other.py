@@ -15,7 +15,8 @@ import torch
 import triton
 
 from benchmarks.other_kernels import KERNELS
-from tilecast.bench.sampling import time_candidates
+from tilecast import Timing
+from tilecast.bench.race import Race
 
 BATCH = 64
 
@@ -69,7 +70,9 @@ def rows_of(kernel, problem, timer):
     statuses = [status_of(case, config, expected) for config in kernel.configs]
     timer.launches = [lambda config=config: case.launch(**config) for config in kernel.configs]
     healthy = [place for place, status in enumerate(statuses) if status == "timed"]
-    trials = dict(zip(healthy, time_candidates(timer, healthy), strict=True))
+    race = Race(timer.sample, healthy, Timing())
+    race.run()
+    trials = {trial.candidate: trial for trial in race.trials()}
     for place, config in enumerate(kernel.configs):
         trial = trials.get(place)
         outcome = (f"{trial.time_us:.5g}", trial.samples) if trial else ("", 0)

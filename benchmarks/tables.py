@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from unittest import mock
 
 from tilecast import Candidate, Gemm, Model, Selector, load_hardware
 from tilecast.bench.replay import ReplayRuntime
@@ -26,7 +27,8 @@ def measurements(name: str, problem: str | None = None) -> Measurements:
 
 def replaying(table: Measurements, model: Model) -> Selector:
     runtime = ReplayRuntime(load_hardware("h100"), table.times, "in memory")
-    return Selector._over(runtime, model=model)
+    with mock.patch("tilecast.opening.open_runtime", return_value=runtime):
+        return Selector.for_device(store=False, model=model)
 
 
 def load(path: str | Path) -> Table:

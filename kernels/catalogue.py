@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from tilecast.hardware_models.hardware import Hardware
-from tilecast.kernels.candidate import Candidate, Family
+from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.cpu_families import CpuTiled, NumpyMatmul
 from tilecast.kernels.dtypes import DTYPES
+from tilecast.kernels.family import Family
 from tilecast.kernels.gemm import Gemm, Variant, variant_of
+from tilecast.kernels.tiled_family import TiledFamily
 from tilecast.kernels.triton_families import TritonNaive, TritonTiled
 
-FAMILIES: tuple[Family, ...] = (TritonTiled(), TritonNaive(), CpuTiled(), NumpyMatmul())
+FAMILIES: tuple[TiledFamily, ...] = (TritonTiled(), TritonNaive(), CpuTiled(), NumpyMatmul())
 
 
-def families_for(hardware: Hardware) -> list[Family]:
+def families_for(hardware: Hardware) -> list[TiledFamily]:
     return [family for family in FAMILIES if family.on_cpu == hardware.is_cpu]
 
 
@@ -43,9 +46,11 @@ def whole_catalogue(hardware: Hardware) -> list[Candidate]:
     return sorted(found, key=lambda candidate: (FAMILIES.index(candidate.family), candidate.values))
 
 
-def candidate_from(kernel: str, config: Mapping[str, int]) -> Candidate | None:
-    """None for a kernel or a set of knobs that this release does not have."""
-    for family in FAMILIES:
+def candidate_from(
+    kernel: str, config: Mapping[str, Any], families: Iterable[Family] = FAMILIES
+) -> Candidate | None:
+    """None for a kernel or a set of knobs that the families do not have."""
+    for family in families:
         if family.name == kernel and set(config) == set(family.knobs):
             return Candidate(family, tuple(config[knob] for knob in family.knobs))
     return None

@@ -5,13 +5,17 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 
 from tilecast.hardware_models.hardware import Hardware
-from tilecast.kernels.candidate import Family
+from tilecast.kernels.family import Buffers, Call, Config, Toolchain
 from tilecast.kernels.gemm import Gemm, Variant
 from tilecast.kernels.launch import source_digest
+from tilecast.kernels.tiled_family import TiledFamily
 from tilecast.kernels.tiling import Column, Tiling, ceil_div
 
 _BLOCK_ROWS = (4, 8, 16, 32, 64, 128, 256)
@@ -31,9 +35,18 @@ _STORE_CYCLES = 0.5
 _LIBRARY_SIDE = 16
 
 
-class CpuTiled(Family):
+class CpuTiled(TiledFamily):
     name = "cpu_tiled"
-    knobs = ("block_m", "block_n", "block_k", "micro_m", "micro_n", "threads")
+    knobs = MappingProxyType(
+        {
+            "block_m": (64, 1, 4, 8, 16, 32, 128, 256, 512),
+            "block_n": (128, 64, 256, 512),
+            "block_k": (256, 32, 64, 128, 512),
+            "micro_m": (4, 1, 2, 6, 8, 12),
+            "micro_n": (16, 8, 32, 64),
+            "threads": range(1, 1025),
+        }
+    )
     on_cpu = True
 
     @property
@@ -82,8 +95,17 @@ class CpuTiled(Family):
             scratch_bytes=_scratch_bytes(knobs),
         )
 
-    def workspace_bytes(self, config: Mapping[str, int], problem: Gemm) -> int:
+    def workspace_bytes(self, config: Config, problem: Gemm) -> int:
         return int(_scratch_bytes(config))
+
+    def build(self, config: Config, problem: Gemm, tools: Toolchain) -> Any:
+        from tilecast.kernels.cpu_launches import tiled_call, tiled_library
+
+        return partial(tiled_call, tiled_library(config, problem, tools), config)
+
+    def bind(self, kernel: Any, problem: Gemm, buffers: Buffers) -> Call:
+        call: Call = kernel(problem, buffers)
+        return call
 
 
 def _peak(hardware: Hardware) -> float:
@@ -99,11 +121,10 @@ def _scratch_bytes(knobs: Mapping[str, Column]) -> Column:
     return knobs["threads"] * lines * _CACHE_LINE_FLOATS * _FLOAT_BYTES
 
 
-class NumpyMatmul(Family):
+class NumpyMatmul(TiledFamily):
     """The vendor's library: whichever BLAS numpy was built with."""
 
     name = "numpy_matmul"
-    knobs = ()
     on_cpu = True
 
     @property
@@ -126,3 +147,8 @@ class NumpyMatmul(Family):
             steps_in_flight=math.inf,
             refetches=0,
         )
+
+    def bind(self, kernel: Any, problem: Gemm, buffers: Buffers) -> Call:
+        from tilecast.kernels.cpu_launches import numpy_matmul
+
+        return partial(numpy_matmul, problem, buffers)

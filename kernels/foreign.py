@@ -3,33 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
 
-from tilecast.hardware_models.errors import InvalidInputError
-from tilecast.hardware_models.hardware import Hardware
-from tilecast.kernels.candidate import Family
-from tilecast.kernels.gemm import Variant
-from tilecast.kernels.tiling import Column, Tiling
+from tilecast.kernels.family import Family
 
 Value = int | float | str
 
 
-@dataclass(frozen=True)
 class ForeignFamily(Family):
-    knobs: tuple[str, ...]  # type: ignore[misc]
+    """It can be ranked and not run, and the legal values of its knobs are unknown."""
+
     name = "table"
     on_cpu = False
 
-    @property
-    def version(self) -> str:
-        return ""
+    def __init__(self, knobs: Iterable[str]) -> None:
+        self.knobs = dict.fromkeys(knobs, ())
 
-    def space(self, hardware: Hardware, variant: Variant) -> Iterable[tuple[int, ...]]:
-        return ()
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ForeignFamily) and list(other.knobs) == list(self.knobs)
 
-    def tiling(self, knobs: Mapping[str, Column], hardware: Hardware, variant: Variant) -> Tiling:
-        raise InvalidInputError("a kernel that is known only from a table runs no Gemm")
+    def __hash__(self) -> int:
+        return hash(self.name)
 
 
 def value_of(given: object) -> Value:

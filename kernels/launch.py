@@ -45,6 +45,11 @@ def scalars(kind: str, *names: str) -> tuple[Parameter, ...]:
 
 
 @cache
+def source_text(file_name: str) -> str:
+    return (SOURCES / file_name).read_text()
+
+
+@cache
 def source_digest(file_name: str) -> str:
     import hashlib
 

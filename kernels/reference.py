@@ -35,7 +35,7 @@ class Tolerance(NamedTuple):
         return int(right.size - np.count_nonzero(right))
 
 
-def tolerance_for(problem: Gemm) -> Tolerance:
+def tolerance_for(problem: Gemm, factor: float = 1.0) -> Tolerance:
     """For operands drawn uniformly from [-1, 1)."""
     name = variant_of(problem).dtype
     dtype = DTYPES[name]
@@ -46,7 +46,7 @@ def tolerance_for(problem: Gemm) -> Tolerance:
     # However long the sum, a kernel that leaves it out must fail.
     absolute = typical_sum * min(_DEVIATIONS * (additions + dtype.truncation), 0.5)
     absolute += 4 * _FP32_ROUNDING * abs(problem.beta) + _SMALLEST_STEP.get(name, 2.0**-126)
-    return Tolerance(absolute, 2 * dtype.rounding, dtype.largest)
+    return Tolerance(factor * absolute, factor * 2 * dtype.rounding, dtype.largest)
 
 
 def logical_operands(problem: Gemm, a: Array, b: Array) -> tuple[Array, Array]:
@@ -59,8 +59,8 @@ def logical_operands(problem: Gemm, a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def reference_result(problem: Gemm, a: Array, b: Array, c: Array) -> Array:
-    left, right = logical_operands(problem, a.astype(np.float64), b.astype(np.float64))
+    left, right = logical_operands(problem, np.asarray(a, np.float64), np.asarray(b, np.float64))
     result: Array = problem.alpha * (left @ right)
     if problem.beta:
-        result += problem.beta * c.astype(np.float64)
+        result += problem.beta * np.asarray(c, np.float64)
     return result

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from tilecast.kernels.dtypes import DTYPES
 from tilecast.kernels.gemm import Gemm, operand_sizes, operand_strides, variant_of
 from tilecast.kernels.launch import Launch, TritonKernel, pointer, scalars
@@ -15,15 +17,24 @@ _REFERENCE_SIDE, _REFERENCE_DEPTH = 64, 16
 
 def fill(problem: Gemm, operand: str, scale: float = 1.0) -> Launch:
     """Each operand gets its own noise, the same every time. A scale of NaN poisons it."""
-    size = operand_sizes(problem)[operand]
+    return _fill(problem, operand, operand_sizes(problem)[operand], scale)
+
+
+def poison_workspace(problem: Gemm, size_bytes: int) -> list[Launch]:
+    """Two 16-bit NaNs side by side are an fp32 one too."""
+    size = size_bytes // variant_of(problem).itemsize
+    return [_fill(problem, "workspace", size, math.nan)] if size else []
+
+
+def _fill(problem: Gemm, buffer: str, size: int, scale: float) -> Launch:
     parameters = (
         pointer("out", _element(problem)),
         *scalars("i64", "size", "seed"),
         *scalars("fp32", "scale"),
     )
     kernel = TritonKernel("testbed", "fill", parameters, (("block", _BLOCK),))
-    seed = 1000 * ord(operand)
-    return Launch(kernel, (ceil_div(size, _BLOCK), 1), (operand, size, seed, scale))
+    seed = 1000 * ord(buffer[0])
+    return Launch(kernel, (ceil_div(size, _BLOCK), 1), (buffer, size, seed, scale))
 
 
 def reference(problem: Gemm) -> Launch:
@@ -44,7 +55,7 @@ def reference(problem: Gemm) -> Launch:
     )
 
 
-def count_wrong(problem: Gemm) -> Launch:
+def count_wrong(problem: Gemm, tolerance: float = 1.0) -> Launch:
     size = operand_sizes(problem)["c"]
     parameters = (
         pointer("got", _element(problem)),
@@ -54,7 +65,7 @@ def count_wrong(problem: Gemm) -> Launch:
         *scalars("fp32", "absolute", "relative", "largest"),
     )
     kernel = TritonKernel("testbed", "count_wrong", parameters, (("block", _BLOCK),))
-    arguments = ("c", "expected", "count", size, *tolerance_for(problem))
+    arguments = ("c", "expected", "count", size, *tolerance_for(problem, tolerance))
     return Launch(kernel, (ceil_div(size, _BLOCK), 1), arguments)
 
 

@@ -4,11 +4,23 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from types import MappingProxyType
 
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.gemm import VECTOR_BYTES, Variant
 
-KNOBS = ("block_m", "block_n", "block_k", "num_warps", "num_stages", "split_k", "group_m")
+# Every legal value, the default first. The spaces below offer a part of them.
+KNOBS = MappingProxyType(
+    {
+        "block_m": (64, 16, 32, 128, 256),
+        "block_n": (64, 16, 32, 128, 256),
+        "block_k": (64, 16, 32, 128, 256),
+        "num_warps": (4, 1, 2, 8, 16),
+        "num_stages": (3, 1, 2, 4, 5, 6, 7, 8),
+        "split_k": (1, 2, 4, 8, 16, 32),
+        "group_m": (8, 1, 2, 4, 16, 32),
+    }
+)
 # The narrowest asynchronous copy. An operand read more narrowly cannot be prefetched.
 ASYNC_COPY_BYTES = 4
 

@@ -4,26 +4,34 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import Any
 
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.applicability import partial_sum_bytes
-from tilecast.kernels.candidate import Family
+from tilecast.kernels.family import Buffers, Call, Config, Toolchain
 from tilecast.kernels.gemm import Gemm, Variant
 from tilecast.kernels.launch import Launch, source_digest
+from tilecast.kernels.tiled_family import TiledFamily
 from tilecast.kernels.tiled_profile import naive_tiling, tiled_tiling
 from tilecast.kernels.tiled_space import KNOBS, tiled_space
 from tilecast.kernels.tiling import Column, Tiling
 from tilecast.kernels.triton_launches import naive_launches, tiled_launches
 
 
-class TritonFamily(Family):
+class TritonFamily(TiledFamily):
     on_cpu = False
 
     @abstractmethod
-    def launches(
-        self, config: Mapping[str, int], problem: Gemm, hardware: Hardware
-    ) -> list[Launch]:
+    def launches(self, config: Config, problem: Gemm, hardware: Hardware) -> list[Launch]:
         """What to launch, in order, over the buffers a, b, c and workspace."""
+
+    def build(self, config: Config, problem: Gemm, tools: Toolchain) -> Any:
+        return tools.triton(self.launches(config, problem, tools.hardware))
+
+    def bind(self, kernel: Any, problem: Gemm, buffers: Buffers) -> Call:
+        call: Call = kernel(buffers)
+        return call
 
 
 class TritonTiled(TritonFamily):
@@ -40,18 +48,16 @@ class TritonTiled(TritonFamily):
     def tiling(self, knobs: Mapping[str, Column], hardware: Hardware, variant: Variant) -> Tiling:
         return tiled_tiling(knobs, hardware, variant)
 
-    def workspace_bytes(self, config: Mapping[str, int], problem: Gemm) -> int:
+    def workspace_bytes(self, config: Config, problem: Gemm) -> int:
         return int(partial_sum_bytes(config["split_k"], problem))
 
-    def launches(
-        self, config: Mapping[str, int], problem: Gemm, hardware: Hardware
-    ) -> list[Launch]:
+    def launches(self, config: Config, problem: Gemm, hardware: Hardware) -> list[Launch]:
         return tiled_launches(config, problem, hardware)
 
 
 class TritonNaive(TritonFamily):
     name = "triton_naive"
-    knobs = ("block_m", "block_n")
+    knobs = MappingProxyType({"block_m": (32, 16, 64), "block_n": (32, 16, 64)})
     last_resort = True
 
     @property
@@ -64,7 +70,5 @@ class TritonNaive(TritonFamily):
     def tiling(self, knobs: Mapping[str, Column], hardware: Hardware, variant: Variant) -> Tiling:
         return naive_tiling(knobs, hardware)
 
-    def launches(
-        self, config: Mapping[str, int], problem: Gemm, hardware: Hardware
-    ) -> list[Launch]:
+    def launches(self, config: Config, problem: Gemm, hardware: Hardware) -> list[Launch]:
         return naive_launches(config, problem)

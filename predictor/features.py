@@ -166,7 +166,9 @@ def static_features(
 
 def _knob(candidates: Sequence[Candidate], name: str) -> list[int]:
     """0 where the family has no such knob."""
+    families = {each.family.name: each.family.knobs for each in candidates}
+    places = {family: [*knobs].index(name) for family, knobs in families.items() if name in knobs}
     return [
-        each.values[knobs.index(name)] if name in (knobs := each.family.knobs) else 0
+        0 if (place := places.get(each.family.name)) is None else each.values[place]
         for each in candidates
     ]

@@ -19,9 +19,10 @@ from tilecast.kernels.applicability import (
     hardware_conditions,
     problem_conditions,
 )
-from tilecast.kernels.candidate import Candidate, tiling_of
+from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.catalogue import families_for
 from tilecast.kernels.gemm import Gemm, Variant, variant_of
+from tilecast.kernels.tiled_family import tiling_of
 from tilecast.kernels.tiling import Column, Tiling
 from tilecast.predictor.analytical import Cost, cost, sizes_of
 from tilecast.predictor.coefficients import coefficients

@@ -52,7 +52,7 @@ class Solution:
         return self.candidate.id
 
     @property
-    def workspace_bytes(self) -> int:
+    def workspace_bytes(self) -> int | None:
         return self.candidate.workspace_bytes(self.problem)
 
 

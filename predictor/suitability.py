@@ -115,7 +115,8 @@ def _differences(model: Model, hardware: Hardware, now: Provenance) -> list[str]
     found = [
         f"with the {name} {ours} and not {theirs}"
         for name, ours, theirs in zip(("device", "compiler", "timing"), then, now, strict=False)
-        if ours and theirs and ours != theirs
+        # After a semicolon comes how the samples were counted, which changes no kernel.
+        if ours and theirs and ours.partition(";")[0] != theirs.partition(";")[0]
     ]
     versions = dict(entry.partition("@")[::2] for entry in then.kernel_version.split())
     found += (

@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import shlex
 import subprocess
@@ -9,7 +10,7 @@ import pytest
 from hypothesis import settings
 
 from tilecast import Selector, UnavailableError
-from tilecast.bench import cuda_driver
+from tilecast.bench import cuda_driver, gated_timer
 from tilecast.cli.app import main
 from tilecast.predictor import foreign_training, gemm_training
 
@@ -43,11 +44,14 @@ def private_folders(tmp_path, tmp_path_factory, monkeypatch):
     """No test sees the user's store. Compiled kernels are shared between tests, for speed."""
     monkeypatch.setenv("TILECAST_STORE", str(tmp_path / "default-store"))
     monkeypatch.setenv("TILECAST_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+    monkeypatch.setenv("TILECAST_LOCAL", str(tmp_path / "local"))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "triton"))
 
 
 @pytest.fixture
-def interpreter():
+def interpreter(monkeypatch):
+    # It answers as slowly as a GPU that is shared.
+    monkeypatch.setattr(gated_timer, "_BUSY_S", math.inf)
     pytest.importorskip("triton")
     if not NO_GPU:
         pytest.skip("Triton cannot interpret in a process that compiles for a GPU")
@@ -57,7 +61,7 @@ def interpreter():
 def gpu_runtime(request):
     if request.param == "cuda":
         runtime = Selector.for_device("cuda", store=False)
-        yield runtime._runtime
+        yield runtime._tuner.runtime
         runtime.close()
     else:
         request.getfixturevalue("interpreter")
@@ -90,7 +94,8 @@ def tilecast(capsys, tmp_path, monkeypatch):
         out, err = capsys.readouterr()
         assert exited.value.code == status, err
         if status:
-            assert out == ""
+            # A search in which nothing worked still shows its trials.
+            assert out == "" or "no candidate worked" in err
             return err
         return json.loads(out) if "--json" in line else out
 

@@ -13,8 +13,9 @@ from unittest import mock
 import numpy as np
 
 from tilecast.bench.gpu_runtime import GpuRuntime
-from tilecast.bench.triton_compiler import Binary
+from tilecast.bench.tools import Compilers
 from tilecast.hardware_models.descriptions import load_hardware
+from tilecast.kernels.trial import Binary
 
 SCALAR_TYPES = {"i32": np.int32, "i64": np.int64, "fp32": np.float32}
 
@@ -25,14 +26,19 @@ class InterpreterCompiler:
     def __init__(self):
         self.compiled = []
 
-    def compile(self, kernels):
-        kernels = list(dict.fromkeys(kernels))
-        self.compiled += kernels
-        return {kernel: Binary(b"", kernel.function, 128, 0) for kernel in kernels}
+    def begin_batch(self):
+        pass
+
+    def compile(self, kernel):
+        self.compiled.append(kernel)
+        return Binary(kernel.function, b"", threads=128, shared_bytes=0)
 
 
 class InterpreterDriver:
     """Like a stream, it queues work until someone waits. With `blocking`, nothing is queued."""
+
+    device_id = None
+    stream = 0
 
     def __init__(self, blocking=False):
         self.blocking = blocking
@@ -122,8 +128,9 @@ def interpret(launch, values, only_first_program=False):
         getattr(module, kernel.function)[grid](**arguments, **dict(kernel.constants))
 
 
-def interpreted_runtime(driver=None, compiler=None):
+def interpreted_runtime(driver=None, compiler=None, cache="cold"):
     """An H100 whose cache is small enough to evict in the interpreter."""
     h100 = load_hardware("h100")
     hardware = replace(h100, limits=replace(h100.limits, l2_bytes=8192))
-    return GpuRuntime(driver or InterpreterDriver(), hardware, compiler or InterpreterCompiler())
+    compilers = Compilers(None, compiler or InterpreterCompiler(), None)
+    return GpuRuntime(driver or InterpreterDriver(), hardware, compilers, cache)

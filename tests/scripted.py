@@ -1,12 +1,16 @@
 """A device whose kernels take whatever time, and fail in whatever way, a test says."""
 
 import itertools
+import math
 from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 
 from tilecast import Model, Selector, load_hardware
-from tilecast.bench.runtime import Setup
+from tilecast.bench.failures import CandidateError
+from tilecast.bench.runtime import Built, Setup
+from tilecast.kernels.trial import ATTEMPTED
 from tilecast.predictor.correction import WIDTHS
 from tilecast.predictor.network import Network, Uncertainty
 from tilecast.predictor.ranker import analytical_signature
@@ -25,15 +29,22 @@ def flat_model(uncertainty, hardware=None):
     return Model(hardware.name, networks=networks, analytical=analytical_signature(hardware))
 
 
+def selector_over(runtime, **options):
+    with mock.patch("tilecast.opening.open_runtime", lambda *_: runtime):
+        return Selector.for_device(**{"store": False} | options)
+
+
 class ScriptedRuntime:
     is_real = True
+    device_id = None
+    busy = False
 
     def __init__(self, hardware="h100", time=None, compiles=None, checks=None, **setup):
         self.hardware = load_hardware(hardware) if isinstance(hardware, str) else hardware
         self.setup = Setup("scripted", 132, "compiler 1", "script")._replace(**setup)
         self.time = time or (lambda candidate: 10.0)
         self.compiles = compiles or (lambda candidate: None)
-        self.check = checks or (lambda candidate: None)
+        self.checks = checks or (lambda candidate: None)
         self.batches, self.sampled, self.ran = [], [], []
 
     @property
@@ -43,25 +54,41 @@ class ScriptedRuntime:
     def selector(self, **options):
         """Unless a test gives a model, no scripted time surprises it."""
         vague = flat_model(100) if self.hardware == load_hardware("h100") else "none"
-        return Selector._over(self, **{"model": vague} | options)
+        return selector_over(self, **{"model": vague} | options)
 
-    def build(self, problem, candidates, to_test):
+    def build(self, problem, candidates, to_test=False, deadline=math.inf, report=None):
         self.batches.append(list(candidates))
-        return {each: failure for each in candidates if (failure := self.compiles(each))}
+        return {c: self.compiles(c) or Built(c.workspace_bytes(problem)) for c in candidates}
+
+    def binaries(self, problem, candidate):
+        return ()
 
     @contextmanager
     def testbed(self, problem):
         yield self
 
+    def check(self, candidate):
+        if failure := self.checks(candidate):
+            raise CandidateError(failure, candidate)
+
     def sample(self, candidates):
         self.sampled += candidates
         return [self.time(candidate) for candidate in candidates]
 
+    def is_busy(self):
+        return self.busy
+
     def run(self, problem, candidate, operands):
+        if failure := self.compiles(candidate):
+            raise CandidateError(failure, candidate)
         self.ran.append(candidate)
 
     def close(self):
         pass
+
+
+def attempted(result):
+    return [trial for trial in result.trials if trial.status in ATTEMPTED]
 
 
 def ranked(problem, hardware="h100"):

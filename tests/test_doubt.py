@@ -8,9 +8,9 @@ import pytest
 from benchmarks.model_quality import reversed_times
 from benchmarks.tables import replaying
 from tests.recorded import trained
-from tests.scripted import ScriptedRuntime, flat_model
+from tests.scripted import ScriptedRuntime, attempted, flat_model
 from tilecast import Gemm, Selector
-from tilecast.bench.runtime import Failure
+from tilecast.bench.failures import Failure
 from tilecast.kernels.trial import Status
 
 PROBLEM = Gemm(512, 512, 2048)
@@ -40,7 +40,7 @@ def test_auto_finds_nearly_the_best_with_few_timings():
 
 
 def test_auto_times_more_the_less_sure_the_model_is():
-    counts = [len(tuned(PREDICTED, "auto", doubt).trials) for doubt in (0.001, 0.05, 0.3)]
+    counts = [len(attempted(tuned(PREDICTED, "auto", doubt))) for doubt in (0.001, 0.05, 0.3)]
     assert 1 == counts[0] < counts[1] < counts[2] <= 32
 
 
@@ -57,7 +57,7 @@ def test_an_inverted_correction_is_noticed():
 
 def test_times_that_bear_the_model_out_widen_nothing():
     result = tuned(PREDICTED)
-    assert (len(result.trials), result.note) == (5, None)
+    assert (len(attempted(result)), result.note) == (5, None)
 
 
 @pytest.mark.parametrize("place", [0, 2])
@@ -67,7 +67,11 @@ def test_one_poor_pick_is_no_contradiction(place):
 
 def test_a_device_that_is_slower_all_round_costs_only_a_sample():
     result = tuned({candidate: 2 * us for candidate, us in PREDICTED.items()})
-    assert (result.search, result.winner.candidate, len(result.trials)) == ("guided", ORDER[0], 14)
+    assert (result.search, result.winner.candidate, len(attempted(result))) == (
+        "guided",
+        ORDER[0],
+        14,
+    )
     assert "was predicted, so 9 others were sampled; they were slower" in result.note
 
 
@@ -90,7 +94,11 @@ def test_when_the_order_is_backwards_the_search_is_full():
     result = tuned(times)
     assert (result.search, result.winner.time_us) == ("full", min(times.values()))
     assert "did not follow the model" in result.note
-    assert len({trial.candidate for trial in result.trials}) == len(result.trials) == len(ORDER)
+    assert (
+        len({trial.candidate for trial in attempted(result)})
+        == len(attempted(result))
+        == len(ORDER)
+    )
 
 
 @pytest.mark.parametrize(("costly", "checks"), [(True, 8), (False, 0)])

@@ -112,7 +112,9 @@ def test_many_at_once_equals_one_by_one():
 
 @given(problems())
 def test_the_shortcut_to_a_ranker_never_mixes_variants(problem):
-    assert SHARED._ranker(problem) is SHARED._rankers._ranker_for(variant_of(problem))
+    assert SHARED._offers.rankers.ranker(problem) is SHARED._offers.rankers._ranker_for(
+        variant_of(problem)
+    )
 
 
 def test_the_cache_counts_respects_k_and_is_bounded(monkeypatch):

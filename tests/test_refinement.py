@@ -9,7 +9,7 @@ import tilecast as tc
 from tests.recorded import gemm_rows, shapes, write_rows
 from tests.scripted import ScriptedRuntime
 from tilecast import Gemm, Selector, TilecastWarning
-from tilecast.bench.runtime import Failure
+from tilecast.bench.failures import Failure
 from tilecast.kernels.trial import Status
 from tilecast.predictor.network import Uncertainty
 
@@ -136,7 +136,7 @@ def test_only_completed_measurements_of_these_conditions_are_trained_on(tmp_path
     selector.tune(PROBLEMS[1], mode="predict")
     with sqlite3.connect(tmp_path / "tilecast.sqlite") as database:
         database.execute("UPDATE trials SET status = 'cut_off' WHERE place = 7")
-    ((problem, times),) = selector._records.measurements().times.items()
+    ((problem, times),) = selector._tuner.records.measurements().times.items()
     assert (problem, len(times), first in times) == (PROBLEMS[0], 7, False)
     assert times.items() <= device.times(problem).items()
 

@@ -2,6 +2,7 @@ import gzip
 
 import pytest
 
+from tests.scripted import attempted
 from tilecast import Gemm, InvalidInputError, Selector, UnavailableError
 from tilecast.files.columns import Schema
 from tilecast.files.tables import read_tables
@@ -30,7 +31,7 @@ def test_replay_serves_recorded_times_and_invents_none(tmp_path):
     selector = replaying(saved(tmp_path, CLEAN))
     result = selector.tune(PROBLEM, mode="full")
     assert [trial.time_us for trial in result.trials if trial.time_us] == [9.25, 10.5]
-    assert {trial.reason for trial in result.trials[2:]} == {"the table has no time for it"}
+    assert {trial.reason for trial in attempted(result)[2:]} == {"the table has no time for it"}
     assert result.winner.config["split_k"] == 2
     with pytest.raises(InvalidInputError, match="no times for 64x64x512"):
         selector.tune(Gemm(64, 64, 512))

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from tests.scripted import ScriptedRuntime, ranked
+from tests.scripted import ScriptedRuntime, attempted, ranked
 from tilecast import Gemm, InvalidInputError, TilecastWarning, TuningError, load_hardware
-from tilecast.bench.runtime import Failure
+from tilecast.bench.failures import Failure
 from tilecast.kernels.trial import Status
 
 PROBLEM = Gemm(512, 512, 2048)
@@ -29,7 +29,7 @@ def test_guided_builds_only_the_top_k_as_one_batch_and_the_clock_decides():
     assert device.batches == [TILED[:8]]
     assert (result.source, result.search, result.note) == ("measured", "guided", None)
     assert (result.winner.candidate, result.winner.time_us) == (TILED[6], 5.0)
-    assert [trial.candidate for trial in result.trials] == [TILED[6], *TILED[:6], TILED[7]]
+    assert [trial.candidate for trial in attempted(result)] == [TILED[6], *TILED[:6], TILED[7]]
     assert all(trial.predicted_us != trial.time_us for trial in result.trials)
 
 
@@ -56,7 +56,7 @@ def test_a_failure_pulls_in_the_next_candidate_and_never_wins():
         checks=failing([TILED[1], TILED[3]], WRONG),
     )
     result = device.selector().tune(PROBLEM, k=3)
-    assert [(trial.candidate, trial.status, trial.time_us) for trial in result.trials] == [
+    assert [(trial.candidate, trial.status, trial.time_us) for trial in attempted(result)] == [
         (TILED[2], "timed", 10),
         (TILED[4], "timed", 10),
         (TILED[5], "timed", 10),
@@ -103,7 +103,7 @@ def test_when_nothing_works_the_error_has_every_trial_and_the_old_winner_stays()
     device = ScriptedRuntime(time=fastest(TILED[2]))
     selector = device.selector()
     selector.tune(PROBLEM)
-    device.check = lambda candidate: WRONG
+    device.checks = lambda candidate: WRONG
     with pytest.raises(TuningError, match="3 elements differ") as raised:
         selector.tune(PROBLEM, refresh=True)
     assert [trial.candidate for trial in raised.value.trials] == [*TILED, NAIVE]
@@ -135,7 +135,7 @@ def test_refresh_keeps_the_incumbent_in_the_race():
     selector.tune(PROBLEM, mode="full")
     result = selector.tune(PROBLEM, k=2, refresh=True)
     assert (result.source, result.winner.candidate) == ("measured", TILED[100])
-    assert len(result.trials) == 3
+    assert len(attempted(result)) == 3
 
 
 def test_a_measurement_moves_its_winner_to_the_front_of_lookups_and_of_run():

@@ -13,6 +13,7 @@ from tilecast.hardware_models.errors import (
 )
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.family import Buffers, Family
 from tilecast.kernels.gemm import Gemm
 from tilecast.predictor.model import Model
 from tilecast.predictor.solution import Solution, Solutions
@@ -20,6 +21,9 @@ from tilecast.selector import Selector
 
 # What a lookup does not need is imported on first use, by the module that holds it.
 _LAZY = {
+    "bench.isolation": ("Isolation",),
+    "bench.timing": ("Timing",),
+    "filters": ("Filters",),
     "kernels.covering": ("covering_problems",),
     "kernels.trial": ("Trial",),
     "learning.evaluating": ("evaluate",),
@@ -30,6 +34,9 @@ _LAZY = {
     "results": ("Explanation", "TuneResult", "TuningError"),
 }
 if TYPE_CHECKING:
+    from tilecast.bench.isolation import Isolation
+    from tilecast.bench.timing import Timing
+    from tilecast.filters import Filters
     from tilecast.kernels.covering import covering_problems
     from tilecast.kernels.trial import Trial
     from tilecast.learning.evaluating import evaluate
@@ -52,18 +59,23 @@ else:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Buffers",
     "Candidate",
     "DeviceError",
     "Explanation",
+    "Family",
+    "Filters",
     "Gemm",
     "Hardware",
     "InvalidInputError",
+    "Isolation",
     "Model",
     "Selector",
     "Solution",
     "Solutions",
     "TilecastError",
     "TilecastWarning",
+    "Timing",
     "Trial",
     "TuneResult",
     "TuningError",

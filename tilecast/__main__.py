@@ -1,4 +1,4 @@
-from tilecast.cli.app import main
+from tilecast.cli.app import run
 
 if __name__ == "__main__":
-    main()
+    run()

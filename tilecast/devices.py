@@ -8,13 +8,11 @@ import warnings
 from pathlib import Path
 
 from tilecast.bench import cuda_driver
-from tilecast.bench.binary_cache import BinaryCache
-from tilecast.bench.c_compiler import CCompiler
 from tilecast.bench.cpu_runtime import CpuRuntime
 from tilecast.bench.gpu_runtime import GpuRuntime
 from tilecast.bench.replay import ReplayRuntime
 from tilecast.bench.runtime import Runtime
-from tilecast.bench.triton_compiler import TritonCompiler
+from tilecast.bench.tools import Compilers
 from tilecast.files.columns import Schema
 from tilecast.files.sheets import content_of, lines_of
 from tilecast.files.tables import read_tables
@@ -29,28 +27,39 @@ _AMD_DRIVER = Path("/dev/kfd")
 _NO_HIP = "tilecast has no runtime for AMD GPUs"
 
 
-def open_runtime(device: str, description: Hardware | None, settings: Settings) -> Runtime:
+def open_runtime(
+    device: str,
+    description: Hardware | None,
+    settings: Settings,
+    cus: int = 0,
+    cache: str | None = None,
+) -> Runtime:
+    """`cache` is the state in which candidates are timed, or None for the device's own."""
     kind, _, detail = str(device).strip().partition(":")
     kind = kind.lower()
     if kind == "auto" and not detail:
         kind = _best_present()
-    cache = BinaryCache(settings.cache)
+
+    def compilers(hardware: Hardware) -> Compilers:
+        return Compilers.for_hardware(hardware, settings.c_compiler, settings.cache)
+
     if kind == "cpu" and not detail:
         _require_vendor(description, "cpu", "the CPU")
-        return CpuRuntime(
-            description or load_hardware("cpu"), CCompiler(settings.c_compiler, cache)
-        )
+        if cache == "cold":
+            raise InvalidInputError("a CPU's cache is shared, and cannot be held cold; use warm")
+        hardware = (description or load_hardware("cpu")).with_budget(cus)
+        return CpuRuntime(hardware, compilers(hardware))
     if kind == "cuda" and re.fullmatch("[0-9]{0,9}", detail):
         _require_vendor(description, "nvidia", "an NVIDIA GPU")
         driver = cuda_driver.CudaDriver(int(detail or 0))
-        hardware = describe_present_gpu(driver.reported, description)
-        return GpuRuntime(driver, hardware, TritonCompiler(hardware, cache))
+        hardware = describe_present_gpu(driver.reported, description).with_budget(cus)
+        return GpuRuntime(driver, hardware, compilers(hardware), cache or "cold")
     if kind == "hip":
         raise UnavailableError(f"{_NO_HIP}; rank for one with `tilecast rank --hardware mi300x`")
     if kind == "replay" and detail:
         if description is None or description.is_cpu:
             raise InvalidInputError("a table does not say which GPU made it; give --hardware too")
-        return _replay(user_path(detail, "the table"), description)
+        return _replay(user_path(detail, "the table"), description.with_budget(cus))
     raise InvalidInputError(f"unknown device {device!r}; use auto, cpu, cuda:N or replay:TABLE")
 
 

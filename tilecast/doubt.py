@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tilecast.kernels.candidate import Candidate
+from tilecast.offers import Offers
 from tilecast.predictor.correction import SHORTLIST
 from tilecast.predictor.solution import Solution
 
@@ -35,11 +36,24 @@ class Forecast:
     """A model's ranking of one problem, best first, beside the analytical model's times."""
 
     def __init__(self, ranked: Sequence[Solution], analytical: Times, order_share: float) -> None:
-        self._ranked = [solution.candidate for solution in ranked]
+        self.ranked = [solution.candidate for solution in ranked]
         self._predicted = {s.candidate: math.log(s.predicted_us or 1) for s in ranked}
         self._deviation = {s.candidate: s.uncertainty or 0.0 for s in ranked}
-        self._analytical = {c: math.log(analytical[c]) for c in self._ranked}
+        self._analytical = {c: math.log(analytical[c]) for c in self.ranked}
         self._order_share = order_share
+
+    @classmethod
+    def of(cls, ranked: Sequence[Solution], offers: Offers) -> Forecast:
+        problem = ranked[0].problem
+        ranker = offers.rankers.ranker(problem)
+        # A user's cost model is its own analytical one.
+        analytical = {each.candidate: each.predicted_us or 1 for each in ranked}
+        if cost := ranker.cost(problem):
+            analytical |= zip(ranker.candidates, cost.total_us.tolist(), strict=True)
+        return cls(ranked, analytical, ranker.order_share(ranked[0].uncertainty or 0))
+
+    def covers(self, candidate: Candidate) -> bool:
+        return candidate in self._predicted
 
     def contenders(self, times: Times, waiting: Sequence[Candidate]) -> list[Candidate]:
         """Those of `waiting` that could still win. The first always could, until one is timed."""
@@ -59,7 +73,7 @@ class Forecast:
             z = (best - predicted[candidate]) / deviation
             return deviation * (z * _NORMAL.cdf(z) + _NORMAL.pdf(z)) > _WORTHWHILE_GAIN
 
-        shortlist = set(self._ranked[:SHORTLIST])
+        shortlist = set(self.ranked[:SHORTLIST])
         found = [c for c in waiting if c in shortlist and could_win(c)]
         return (found if times else list(dict.fromkeys([waiting[0], *found])))[:_MOST_AT_ONCE]
 
@@ -83,7 +97,7 @@ class Forecast:
         if learned > max(expected, 1.5 * analytical + _LEAST_MISS):
             return f"the model's best pick {took}, and the analytical model was much closer"
         # Two, because one pick may fail for reasons of its own, such as a library's busy threads.
-        leading = [times[candidate] for candidate in self._ranked if candidate in times][:2]
+        leading = [times[candidate] for candidate in self.ranked if candidate in times][:2]
         lead = math.log(min(leading) / best_us)
         pair = math.hypot(self._order_deviation(first), self._order_deviation(fastest))
         if lead > max(_SURPRISE * pair, _LEAST_MISS):
@@ -94,7 +108,7 @@ class Forecast:
 
     def probes(self, waiting: Sequence[Candidate]) -> list[Candidate]:
         """The analytical model's favourites, and a few from all down its order."""
-        ordered = sorted(waiting, key=self._analytical.__getitem__)
+        ordered = sorted(filter(self.covers, waiting), key=self._analytical.__getitem__)
         spread = (ordered[math.ceil(share * len(ordered)) - 1] for share in _PROBES if ordered)
         return list(dict.fromkeys([*ordered[:_SECOND_OPINIONS], *spread]))
 
@@ -108,10 +122,10 @@ class Forecast:
         return bool(np.corrcoef(analytical, np.log(measured))[0, 1] >= _LEAST_CORRELATION)
 
     def shortlist(self) -> list[Candidate]:
-        return self._ranked[:SHORTLIST]
+        return self.ranked[:SHORTLIST]
 
     def _first(self, times: Times) -> Candidate:
-        return next(candidate for candidate in self._ranked if candidate in times)
+        return next(candidate for candidate in self.ranked if candidate in times)
 
     def _order_deviation(self, candidate: Candidate) -> float:
         return self._order_share * self._deviation[candidate]

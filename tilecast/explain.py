@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
+from tilecast.filters import Scope
 from tilecast.kernels.gemm import Gemm
-from tilecast.predictor.ranker import Ranker
-from tilecast.predictor.solution import Solution
+from tilecast.offers import Offers
 from tilecast.results import Explanation
 
 
-def explain(problem: Gemm, ranker: Ranker, ranked: Sequence[Solution]) -> list[Explanation]:
-    conditions = ranker.conditions(problem)
-    cost = ranker.cost(problem)
-    predicted = {solution.candidate: solution.predicted_us for solution in ranked}
-    rejected = [candidate for candidate in ranker.candidates if candidate not in predicted]
+def explain(problem: Gemm, offers: Offers, scope: Scope | None) -> list[Explanation]:
+    ranker = offers.rankers.ranker(problem)
+    conditions, cost = ranker.conditions(problem), ranker.cost(problem)
+    predicted = {each.candidate: each.predicted_us for each in offers.ranked(problem)}
+    rejected = [c for c in (*ranker.candidates, *offers.choice.own) if c not in predicted]
     explanations = []
     for candidate in (*predicted, *rejected):
-        row = ranker.rows[candidate]
-        outcomes = {condition.name: condition.reason(row) for condition in conditions}
-        terms, schedule, correction = {}, {}, None
-        us = predicted.get(candidate)
-        if cost and us:
-            correction = us / float(cost.total_us[row])
-            terms = {name: float(term[row]) for name, term in cost.terms._asdict().items()}
-            schedule = {name: float(value[row]) for name, value in cost.schedule.items()}
+        terms, schedule, correction, us = {}, {}, None, predicted.get(candidate)
+        if (row := ranker.rows.get(candidate)) is None:
+            outcomes = {"applies": candidate.why_not(problem, offers.hardware)}
+        else:
+            outcomes = {condition.name: condition.reason(row) for condition in conditions}
+            if cost and us:
+                correction = us / float(cost.total_us[row])
+                terms = {name: float(term[row]) for name, term in cost.terms._asdict().items()}
+                schedule = {name: float(value[row]) for name, value in cost.schedule.items()}
+        if scope and scope.rules:
+            objection = scope.objection(candidate, problem)
+            outcomes["filters"] = objection[1] if objection else None
         bottleneck = max(terms, key=terms.__getitem__, default=None)
         explanations.append(
             Explanation(candidate, outcomes, us, terms, bottleneck, schedule, correction)
         )
-    return explanations
+    return sorted(explanations, key=lambda each: each.rejection is not None)

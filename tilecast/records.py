@@ -1,76 +1,174 @@
-"""What is already known about problems on one device: the store, over a frozen file."""
+"""What is already known about problems on one device: the store, over frozen files."""
 
 from __future__ import annotations
 
 import hashlib
-import os
+import itertools
 import warnings
-from collections.abc import Sequence
-from typing import Literal
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
-from tilecast.bench.runtime import Runtime
-from tilecast.frozen import read_frozen
+from tilecast.bench.failures import Failure
+from tilecast.bench.runtime import Setup
+from tilecast.filters import Scope
 from tilecast.hardware_models.errors import TilecastWarning
-from tilecast.hardware_models.paths import user_path
 from tilecast.kernels.candidate import Candidate
-from tilecast.kernels.catalogue import candidate_from, families_for, kernel_versions
+from tilecast.kernels.catalogue import candidate_from, kernel_versions
 from tilecast.kernels.gemm import Gemm
-from tilecast.lookup import Known
+from tilecast.kernels.trial import ATTEMPTED, Status, Trial
+from tilecast.offers import Known, Offers
 from tilecast.predictor.measurements import Measurements
 from tilecast.refinement import ModelShelf
-from tilecast.results import TuneResult
-from tilecast.store import Conditions, Key, Store
-from tilecast.stored_trials import provenance_of, stored_measurements
+from tilecast.store import keys, trial_rows
+from tilecast.store.entries import Conditions, Entry, Key, Outcome, Row, open_crashes, standing
+from tilecast.store.folder import Store
+from tilecast.store.frozen import read_frozen
+from tilecast.store.stored_trials import provenance_of, stored_measurements
+
+Reorder = Callable[[list[Trial]], list[Trial]]
+
+
+class Finding(NamedTuple):
+    """A search, as the store wants it."""
+
+    search: str
+    finished: bool
+    scope: tuple[str, ...]
+    primed: bool
+    busy: bool
+    # In order of time.
+    trials: Sequence[Trial]
 
 
 class Records:
+    """`reorder` is the user's own ranking. It applies on reading, and so binds nobody else."""
+
     def __init__(
         self,
-        runtime: Runtime,
-        store: str | os.PathLike[str] | Literal[False],
-        frozen: str | os.PathLike[str] | None,
-        chosen: Sequence[Candidate] | None,
+        setup: Setup,
+        offers: Offers,
+        store: Store,
+        frozen: Sequence[Path] = (),
+        reorder: Reorder | None = None,
     ) -> None:
-        device, units, compiler, timing = runtime.setup
-        kernels = kernel_versions(families_for(runtime.hardware))
-        self.conditions = Conditions(device, units, compiler, timing, kernels)
+        self._families, self._store, self._reorder = offers.families, store, reorder
+        self.conditions = Conditions(*setup, kernel_versions(self._families))
         self.provenance = provenance_of(self.conditions)
-        self._key_fields = (device, units, _digest(chosen), compiler, timing, kernels)
-        folder = None if store is False else user_path(store, "the store")
-        self._store, self.shelf = Store(folder), ModelShelf(folder, self.conditions)
-        entries = [] if frozen is None else read_frozen(user_path(frozen, "the frozen file"))
-        self._frozen = {winner.key.question: winner for winner in entries}
-        if entries and not any(entry.key[1:4] == self._key_fields[:3] for entry in entries):
-            theirs = entries[0].key
-            warnings.warn(
-                f"no entry of {frozen} is for these candidates on {device} with {units} compute "
-                f"units (the first is for {theirs.device} with {theirs.compute_units}); tune and "
-                "freeze on this device",
-                TilecastWarning,
-                stacklevel=1,
-            )
+        self.shelf = ModelShelf(store.folder, self.conditions)
+        device, units, *rest = self.conditions
+        self._key_fields = (device, units, _digest(offers.selection), *rest)
+        self._frozen: dict[str, list[Entry]] = defaultdict(list)
+        for path in frozen:
+            self._add_frozen(path)
 
-    def winners(self, problem: Gemm) -> list[Known]:
-        """The store's hit and then the frozen pick, as far as they exist."""
+    def known(self, problem: Gemm, scope: Scope, offers: Offers) -> Known | None:
+        """The best that is known: one that settles the question, if there is any."""
+        fallback = None
+        for source, entry in self._answers(problem, scope):
+            finished, current = entry.outcome == Outcome.FINISHED, entry.key == self._key(problem)
+            for place, trial in enumerate(self._ranking(entry)):
+                need = trial.workspace_bytes
+                if offers.offers(problem, trial.candidate) and scope.allows(
+                    trial.candidate, problem, need
+                ):
+                    # What a guided search left behind its winner may not be the best of the rest.
+                    settles = finished and (place == 0 or entry.search == "full")
+                    # A frozen pick outlives a new compiler or kernel version, but not its time.
+                    time_us = trial.time_us if current else None
+                    origin = source if settles else "partial"
+                    known = Known(trial.candidate, origin, entry.search, time_us, entry.primed)
+                    if settles:
+                        return known
+                    fallback = fallback or known
+                    break
+        return fallback
+
+    def ranking(self, problem: Gemm, scope: Scope) -> list[Trial]:
+        """The timed trials of the newest search that answers, best first."""
         key = self._key(problem)
-        hit = next((winner for winner in self._store.winners(key) if winner.key == key), None)
-        sources = {"stored": hit, "frozen": self._frozen.get(key.question)}
-        # A frozen pick outlives a new compiler or kernel version, but its time does not.
-        return [
-            Known(candidate, source, winner.search, winner.time_us if winner.key == key else None)
-            for source, winner in sources.items()
-            if winner and (candidate := candidate_from(winner.kernel, winner.config))
-        ]
+        current = (entry for _, entry in self._answers(problem, scope) if entry.key == key)
+        entry = min(current, key=lambda each: each.outcome != Outcome.FINISHED, default=None)
+        return list(self._ranking(entry)) if entry else []
 
-    def incumbents(self, problem: Gemm) -> set[Candidate]:
+    def incumbents(self, problem: Gemm) -> list[Candidate]:
         """The last winners on this device, under whatever conditions: worth a place in a race."""
-        newest = self._store.winners(self._key(problem))[:1]
-        stale = filter(None, (candidate_from(winner.kernel, winner.config) for winner in newest))
-        return {*stale, *(known.candidate for known in self.winners(problem))}
+        key = self._key(problem)
+        stored = [
+            entry
+            for entry in standing(self._store.entries(key))
+            if entry.outcome == Outcome.FINISHED
+            and not entry.scope
+            and entry.key.chosen == key.chosen
+        ]
+        hit = [entry for entry in stored if entry.key == key][:1]
+        frozen = [
+            entry for entry in self._frozen_for(problem) if entry.key.question == key.question
+        ]
+        found = (self._candidate(entry.first) for entry in (*hit, *stored[:1], *frozen))
+        return list(dict.fromkeys(filter(None, found)))
 
-    def save(self, problem: Gemm, result: TuneResult) -> None:
-        assert result.search, "only a measurement is stored"
-        self._store.add(self._key(problem), result.search, result.trials)
+    def unfinished(self, problem: Gemm, scope: Scope, primed: bool) -> Finding | None:
+        """The search to carry on from, with the trials that still hold."""
+        key = self._key(problem)
+        searches = (e for e in self._store.entries(key) if e.key == key and e.search)
+        entry = next((each for each in searches if scope.covers(each.scope)), None)
+        if entry is None or entry.outcome != Outcome.UNFINISHED or entry.primed != primed:
+            return None
+        # A failure is cheap to meet again, unless it is a crash, and those are kept apart.
+        kept = (Status.TIMED, Status.CUT_OFF, Status.WRONG_OUTPUT, Status.FINALISE_FAILED)
+        trials = [
+            trial
+            for trial in self._trials(self._store.rows(entry))
+            if trial.status in kept and not trial.temporary
+        ]
+        return Finding(entry.search, False, entry.scope, primed, entry.busy, trials)
+
+    def crashes(self, problem: Gemm) -> dict[Candidate, Failure]:
+        """Under this compiler, and of each family's present version."""
+        key, found = self._key(problem), dict[Candidate, Failure]()
+        for entry in open_crashes(self._store.entries(key)):
+            kernel = entry.first.kernel
+            same_code = entry.key.versions.get(kernel) == key.versions.get(kernel)
+            candidate, failure = self._candidate(entry.first), trial_rows.failure_of(entry.first)
+            if same_code and entry.key.compiler == key.compiler and candidate and failure:
+                found.setdefault(candidate, failure)
+        return found
+
+    def miss(self, problem: Gemm, scope: Scope) -> str | None:
+        """Why the nearest stored result does not answer. None if no result has these sizes."""
+        key, prefix = self._key(problem), keys.sizes_key(problem)
+        every = [*self._store.entries_like(prefix), *self._frozen_for(problem)]
+        searches = [entry for entry in every if entry.search]
+        if differences := keys.nearest_differences(key, searches):
+            return f"the nearest stored result has another {' and '.join(differences)}"
+        if not searches:
+            return None
+        if not (hits := [entry for entry in standing(every) if entry.key == key]):
+            return "no stored winner has held"
+        if not (covered := [entry for entry in hits if scope.covers(entry.scope)]):
+            return f"the stored search was limited by {', '.join(hits[0].scope)}"
+        if all(entry.outcome != Outcome.FINISHED for entry in covered):
+            return "the stored search is unfinished"
+        return "the stored winner cannot be used here"
+
+    def save(self, problem: Gemm, finding: Finding) -> bool:
+        """Only attempted trials are kept. Says whether they reached the disk."""
+        first, *rest = (trial_rows.row_of(t) for t in finding.trials if t.status in ATTEMPTED)
+        outcome = Outcome.FINISHED if finding.finished else Outcome.UNFINISHED
+        entry = Entry(self._key(problem), finding.search, "", first, outcome, *finding[2:5])
+        return self._store.add(entry, rest)
+
+    def save_failure(self, problem: Gemm, candidate: Candidate, failure: Failure) -> None:
+        """Any search that the candidate won stops answering. A crash is also not tried again."""
+        outcome = Outcome.CRASHED if failure.crashed else Outcome.EVICTED
+        row = trial_rows.row_of_failure(candidate, failure)
+        self._store.add(Entry(self._key(problem), "", "", row, outcome))
+
+    def catch_up(self) -> None:
+        """With what other hosts have published."""
+        self._store.database.exchange()
 
     def measurements(self) -> Measurements:
         return stored_measurements(self._store, self.conditions)
@@ -81,27 +179,57 @@ class Records:
     def close(self) -> None:
         self._store.close()
 
+    def _answers(self, problem: Gemm, scope: Scope) -> Iterator[tuple[str, Entry]]:
+        key = self._key(problem)
+        stored = self._store.entries(key)
+        frozen = [e for e in self._frozen_for(problem) if e.key.question == key.question]
+        for entry in standing([*stored, *frozen]):
+            if scope.covers(entry.scope) and (entry.key == key or not entry.uid):
+                yield "stored" if entry.uid else "frozen", entry
+
+    def _ranking(self, entry: Entry) -> Iterator[Trial]:
+        """Most callers need only the first, which the entry has already."""
+        if not entry.uid or not self._reorder:
+            if not (winner := list(self._trials([entry.first]))):
+                return
+            yield from winner
+        if entry.uid:
+            timed = [t for t in self._trials(self._store.rows(entry)) if t.status is Status.TIMED]
+            yield from self._reorder(timed) if self._reorder else itertools.islice(timed, 1, None)
+
+    def _trials(self, rows: Sequence[Row]) -> Iterator[Trial]:
+        for row in rows:
+            if (candidate := self._candidate(row)) and (
+                trial := trial_rows.trial_of(row, candidate)
+            ):
+                yield trial
+
+    def _candidate(self, row: Row) -> Candidate | None:
+        return candidate_from(row.kernel, row.config, self._families)
+
     def _key(self, problem: Gemm) -> Key:
-        return Key(problem_key(problem), *self._key_fields)
+        return Key(keys.problem_key(problem), *self._key_fields)  # type: ignore[arg-type]
+
+    def _frozen_for(self, problem: Gemm) -> Sequence[Entry]:
+        return self._frozen.get(keys.sizes_key(problem), ()) if self._frozen else ()
+
+    def _add_frozen(self, path: Path) -> None:
+        entries = read_frozen(path)
+        for entry in sorted(entries, key=lambda each: each.created_utc, reverse=True):
+            self._frozen[" ".join(entry.key.problem.split()[:2]) + " "].append(entry)
+        if entries and not any(entry.key[1:4] == self._key_fields[:3] for entry in entries):
+            theirs, (device, units, *_) = entries[0].key, self.conditions
+            warnings.warn(
+                f"no entry of {path} is for these candidates on {device} with {units} compute "
+                f"units (the first is for {theirs.device} with {theirs.compute_units}); tune and "
+                "freeze on this device",
+                TilecastWarning,
+                stacklevel=1,
+            )
 
 
-def problem_key(problem: Gemm) -> str:
+def _digest(selection: Sequence[str] | None) -> str:
     """Part of the stored formats."""
-    p = problem
-    alpha, beta = _scale_key(p.alpha, default=1), _scale_key(p.beta, default=0)
-    return f"gemm {p.m}x{p.n}x{p.k} {p.dtype} {p.layout} batch={p.batch} alpha={alpha} beta={beta}"
-
-
-def _scale_key(scale: float, default: int) -> str:
-    """A scale's value changes no kernel, so moderate ones share a result. An extreme one hides
-    one of the two terms from the output check, so its winner is trusted for it alone."""
-    if scale == default:
-        return str(default)
-    return "any" if 1 / 16 <= abs(scale) <= 16 else repr(scale)
-
-
-def _digest(chosen: Sequence[Candidate] | None) -> str:
-    if chosen is None:
+    if selection is None:
         return ""
-    ids = " ".join(sorted(candidate.id for candidate in chosen))
-    return hashlib.sha256(ids.encode()).hexdigest()[:12]
+    return hashlib.sha256(" ".join(sorted(selection)).encode()).hexdigest()[:12]

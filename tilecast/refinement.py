@@ -16,7 +16,8 @@ from tilecast.predictor.model_file import load_model
 from tilecast.predictor.network import Network
 from tilecast.predictor.suitability import shipped_model
 from tilecast.results import Refinement
-from tilecast.store import Conditions
+from tilecast.store.entries import Conditions
+from tilecast.store.upkeep import MODELS
 
 _LEAST_NEW_PROBLEMS = 3
 # A refit is due when the problems have grown by this many, and by this share, since the last try.
@@ -29,8 +30,8 @@ class ModelShelf:
     def __init__(self, store: Path | None, conditions: Conditions) -> None:
         # The model outlives a new compiler or kernel, as a good start. The count begins again.
         lasting = conditions._replace(compiler="", kernels="")
-        self._path = store and store / "models" / f"{_digest(lasting)}.npz"
-        self._count_path = store and store / "models" / f"{_digest(conditions)}.tried"
+        self._path = store and store / MODELS / f"{_digest(lasting)}.npz"
+        self._count_path = store and store / MODELS / f"{_digest(conditions)}.tried"
         self._tried = 0
 
     def default_model(self, hardware: Hardware) -> Model:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from tilecast.hardware_models.errors import TilecastError
 from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.gemm import Gemm
 from tilecast.kernels.trial import Trial
 from tilecast.predictor.solution import Solution
 
@@ -40,7 +41,7 @@ class TuneResult:
     winner: Solution
     # "measured", "stored" or "predicted".
     source: str
-    # What this call tried: the timed ones first, fastest first, and then the failures.
+    # If this call searched, one for every applicable candidate: by rank, and then the rest.
     trials: tuple[Trial, ...] = ()
     # The search that this call made: "guided" or "full", or None.
     search: str | None = None
@@ -48,6 +49,24 @@ class TuneResult:
     note: str | None = None
     compile_s: float = 0.0
     measure_s: float = 0.0
+    # What the search ran short of. Its winner is then not stored as the best.
+    incomplete: str | None = None
+    # What this call did to the store: "written", "memory" (kept in this process) or "unchanged".
+    record: str = "unchanged"
+    # Why the nearest stored result did not answer, if there is one of these sizes.
+    miss: str | None = None
+    # Whether other work was using the GPU.
+    busy: bool = False
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """Nothing was launched or timed, so there is no winner."""
+
+    problem: Gemm
+    # One for every applicable candidate. Those that compiled come first, with their binaries.
+    trials: tuple[Trial, ...]
+    compile_s: float
 
 
 @dataclass(frozen=True)

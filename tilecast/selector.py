@@ -3,33 +3,32 @@
 from __future__ import annotations
 
 import threading
-import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from tilecast.hardware_models.descriptions import described
-from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning, UnavailableError
+from tilecast.hardware_models.errors import InvalidInputError, UnavailableError
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.hardware_models.paths import PathLike
 from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.family import Family
 from tilecast.kernels.gemm import Gemm
-from tilecast.lookup import Known, Lookup, checked_k
-from tilecast.predictor.rankers import Rankers
+from tilecast.lookup import Lookup, checked_k
+from tilecast.offers import Known, Offers, checked_choice
 from tilecast.predictor.solution import Solution
-from tilecast.predictor.suitability import ModelChoice, chosen_model, given_model, warn_if_unsuited
+from tilecast.predictor.suitability import ModelChoice, chosen_model
 
 if TYPE_CHECKING:
-    from tilecast.bench.runtime import Runtime
-    from tilecast.doubt import Forecast
+    from tilecast.bench.isolation import Isolation
+    from tilecast.bench.timing import Timing
+    from tilecast.filters import Filters, Patterns, Scope
+    from tilecast.opening import Frozen, StoreChoice
     from tilecast.predictor.model import Model
-    from tilecast.records import Records
-    from tilecast.results import Refinement, TuneResult
-
-MODES = ("guided", "full", "predict")
-# After the model proves wrong, this many searches check it whether or not it surprises.
-_PROBATION = 8
+    from tilecast.request import Request
+    from tilecast.results import Compilation, Refinement, TuneResult
+    from tilecast.tuner import Tuner
 
 
 class Selector(Lookup):
@@ -37,8 +36,9 @@ class Selector(Lookup):
 
     `Selector("h100")` ranks for a described device, which need not be present. `hardware` is
     a name, the path of a TOML description, or a `Hardware`. `cus` is a budget of compute
-    units, 0 for all. `candidates` narrows the catalogue. `model` is a file, a `Model`, "none"
-    for the analytical model, or None for the shipped one. To tune and run, use `for_device`.
+    units, 0 for all. `candidates` takes the place of the catalogue, and `families` adds the
+    user's own kernels to it. `model` is a file, a `Model`, "none" for the analytical model, or
+    None for the shipped one. To tune and run, use `for_device`.
     """
 
     def __init__(
@@ -48,67 +48,62 @@ class Selector(Lookup):
         cus: int = 0,
         candidates: Iterable[Candidate] | None = None,
         model: ModelChoice = None,
+        families: Iterable[Family] = (),
+        filters: Filters | None = None,
     ) -> None:
-        whole = described(hardware)
-        super().__init__(whole.with_budget(cus), chosen_model(model, whole), candidates)
-        self._runtime: Runtime | None = None
-        self._records: Records | None = None
+        whole, standing = described(hardware), None
+        device, pinned = whole.with_budget(cus), chosen_model(model, whole)
+        if filters is not None:
+            from tilecast.filters import Scope
+
+            standing = Scope.standing(filters)
+        naive_last = filters is None or filters.naive_last
+        choice = checked_choice(device, pinned, candidates, families, naive_last)
+        super().__init__(Offers(device, pinned, choice), standing)
+        self._tuner: Tuner | None = None
         self._device_lock = threading.RLock()
         self._refit_lock = threading.Lock()
-        self._probation = 0
 
     @classmethod
     def for_device(
         cls,
         device: str = "auto",
-        store: PathLike | Literal[False] | None = None,
-        frozen: PathLike | None = None,
+        store: StoreChoice = None,
+        frozen: Frozen = None,
         *,
         hardware: PathLike | Hardware | None = None,
+        cus: int = 0,
         candidates: Iterable[Candidate] | None = None,
         model: ModelChoice = None,
+        families: Iterable[Family] = (),
+        filters: Filters | None = None,
+        timing: Timing | str | None = None,
+        isolate: Isolation | bool = False,
     ) -> Self:
         """A selector that can tune and run, on `auto`, `cpu`, `cuda:N` or `replay:TABLE`.
 
         `store` is a folder: None for the user's default, False to keep results in memory.
-        `frozen` is a read-only file of winners that lies under the store. `hardware` takes
-        the place of the detected description. With no `model`, it is the store's refined one,
-        or else the shipped one.
+        `frozen` is one or more read-only files of winners that lie under the store. `hardware`
+        takes the place of the detected description, and `cus` of the compute units that the
+        process can use. With no `model`, it is the store's refined one, or else the shipped one.
+        With `isolate`, candidates are tested in a worker process, which they may crash or hang.
         """
-        from tilecast.devices import open_runtime
-        from tilecast.settings import Settings
+        from tilecast.opening import Opening, model_for
 
-        settings = Settings.from_environment()
-        description = None if hardware is None else described(hardware)
-        runtime = open_runtime(device, description, settings)
-        folder = settings.store if store is None else store
-        return cls._over(runtime, folder, frozen, candidates, model)
-
-    @classmethod
-    def _over(
-        cls,
-        runtime: Runtime,
-        store: PathLike | Literal[False] = False,
-        frozen: PathLike | None = None,
-        candidates: Iterable[Candidate] | None = None,
-        model: ModelChoice = None,
-    ) -> Self:
-        from tilecast.records import Records
-
-        hardware = runtime.hardware
-        selector = cls(hardware, candidates=candidates, model="none")
-        selector._runtime = runtime
-        records = selector._records = Records(runtime, store, frozen, selector._chosen)
-        pinned = records.shelf.default_model(hardware) if model is None else given_model(model)
-        if pinned.encoding:
-            raise InvalidInputError(
-                f"the model {pinned.id} knows its kernel only from a table, so it cannot tune or "
-                "run it; rank with Selector(hardware, model=...) or `tilecast predict`"
-            )
-        warn_if_unsuited(pinned, hardware, records.provenance if runtime.is_real else None)
-        selector._pin(pinned)
+        opening = Opening(store, frozen, filters, timing)
+        runtime, filters = opening.runtime(device, hardware, cus), opening.filters
+        selector = cls(
+            runtime.hardware,
+            candidates=candidates,
+            model="none",
+            families=families,
+            filters=filters,
+        )
+        runtime = opening.isolated(runtime, selector._offers.own_families, isolate)
+        tuner = selector._tuner = opening.tuner(runtime, selector._offers)
         # At exit the driver frees everything itself, and faster.
-        weakref.finalize(selector, _close, runtime, records).atexit = False
+        weakref.finalize(selector, tuner.close).atexit = False
+        selector._pin(model_for(tuner, model))
         return selector
 
     def tune(
@@ -118,41 +113,93 @@ class Selector(Lookup):
         mode: str = "guided",
         *,
         refresh: bool = False,
+        only: Patterns | None = None,
+        workspace_limit: int | str | None = None,
+        budget_s: float | None = None,
+        priming: str | bool = "off",
+        keep_binaries: bool = False,
     ) -> TuneResult:
         """The best kernel, from the store if it has one.
 
         Otherwise `guided` times the model's top `k`, `full` times every candidate, and
         `predict` times none. `full` accepts only a full search's result from the store. With
         `k="auto"`, as many are timed as could still win. A guided search widens when its
-        measurements contradict the model.
-        `refresh` measures again, with the stored winner in the race.
+        measurements contradict the model. `refresh` measures again, with the stored winner in
+        the race. `only` is an allow-list. When `budget_s` runs out, the best so far is returned,
+        and a later call carries on.
         """
-        from tilecast.results import TuneResult
+        from tilecast.request import checked_request
 
-        problem, count = self._gemm(problem), None if k == "auto" else checked_k(k)
-        if mode not in MODES:
-            raise InvalidInputError(f"unknown mode {mode!r}; use one of {', '.join(MODES)}")
-        if refresh and mode == "predict":
-            raise InvalidInputError("predict mode measures nothing; refresh with guided or full")
-        best = self.find_top_solutions(problem, 1)
-        if best and best[0].time_us and mode != "full" and not refresh:
-            return TuneResult(best[0], "stored")
-        if mode == "predict":
-            if not best:
-                why = best.note or "no candidate applies"
-                raise InvalidInputError(f"nothing is predicted for {problem}: {why}; tune it")
-            source = "stored" if best[0].source == "frozen" else "predicted"
-            return TuneResult(best[0], source, note=best.note)
+        problem, scope = self._gemm(problem), self._scope(only, workspace_limit)
+        request = checked_request(k, mode, scope, refresh, budget_s, priming, keep_binaries)
+        key = (problem._key, mode, scope.clauses, request.priming)
+        answer: TuneResult | None = None if refresh else self._cache.get(key)
+        if answer:
+            return answer
+        if not refresh and (answer := self._unmeasured(problem, request, key)):
+            return answer
+        tuner = self._device()
         with self._device_lock:
-            # Another thread or process may have tuned it since that answer was cached.
-            known = None if refresh else self._known(problem)
-            if known and self._settles(problem, known, mode):
-                result = TuneResult(self._known_solution(problem, known), "stored")
-            else:
-                result = self._measure(problem, count, mode)
-            if result.winner not in best:
+            # Another thread, process or host may have tuned it meanwhile.
+            tuner.records.catch_up()
+            if not refresh and (answer := self._unmeasured(problem, request, key, may_build=True)):
+                return answer
+            miss = None if refresh else self._miss(problem, request)
+            try:
+                return replace(tuner.measure(problem, self._offers, request), miss=miss)
+            finally:
                 self._forget_answers(problem)
-            return result
+
+    def compile(
+        self,
+        problem: Gemm,
+        k: int = 5,
+        *,
+        only: Patterns | None = None,
+        workspace_limit: int | str | None = None,
+    ) -> Compilation:
+        """Fills the compile cache with the top `k`, and launches nothing. It needs no device."""
+        from tilecast.compiling import compile_top
+        from tilecast.opening import offline_compiler
+
+        problem, scope, k = self._gemm(problem), self._scope(only, workspace_limit), checked_k(k)
+        compiler = self._tuner.runtime if self._tuner else offline_compiler(self.hardware)
+        with self._device_lock:
+            return compile_top(compiler, problem, self._offers, scope, k)
+
+    def run(
+        self,
+        problem: Gemm,
+        *,
+        a: object = None,
+        b: object = None,
+        c: Any = None,
+        only: Patterns | None = None,
+        workspace_limit: int | str | None = None,
+    ) -> Any:
+        """Computes into `c` with the stored or predicted best kernel, and returns `c` when done.
+
+        Operands are numpy, DLPack or device arrays, shaped as `layout` stores them.
+        """
+        from tilecast.running import run_first
+
+        problem, scope = self._gemm(problem), self._scope(only, workspace_limit)
+        operands, preferences = {"a": a, "b": b, "c": c}, self._preferences(problem, scope)
+        with self._device_lock:
+            run_first(self._device(), preferences, problem, operands, scope, self._forget_answers)
+        return c
+
+    def find_best_per_family(self, problem: Gemm, count: int | None = None) -> list[Solution]:
+        """Each family's best measured candidate in the stored search, fastest first."""
+        problem, scope, offers = self._gemm(problem), self._scope(), self._offers
+        best: dict[Family, Solution] = {}
+        for trial in self._device().records.ranking(problem, scope):
+            each = trial.candidate
+            if each.family in best or not scope.allows(each, problem, trial.workspace_bytes):
+                continue
+            if offers.offers(problem, each):
+                best[each.family] = offers.solution(problem, each, "stored", trial.time_us)
+        return list(best.values())[: None if count is None else checked_k(count)]
 
     def refine(self) -> Refinement:
         """Refits the model to the store's trials on this device, which takes some seconds.
@@ -162,38 +209,18 @@ class Selector(Lookup):
         """
         from tilecast.refinement import refine
 
-        _, records = self._device()
+        records = self._device().records
         with self._refit_lock:
             outcome = refine(records.measurements(), self.hardware, self.model, records.shelf)
             if outcome.adopted:
                 self._pin(outcome.model)
         return outcome
 
-    def run(self, problem: Gemm, *, a: object = None, b: object = None, c: Any = None) -> Any:
-        """Computes into `c` with the stored or predicted best kernel, and returns `c` when done.
-
-        Operands are numpy, DLPack or device arrays, shaped as `layout` stores them.
-        """
-        problem, (runtime, _) = self._gemm(problem), self._device()
-        reason = "no candidate applies"
-        with self._device_lock:
-            for solution in self._preferences(problem):
-                if failed := runtime.build(problem, [solution.candidate], to_test=False):
-                    reason = f"none builds ({failed[solution.candidate].reason})"
-                    continue
-                if solution.source == "last_resort":
-                    _warn(f"{problem} runs on the slow last-resort kernel; tune it first")
-                runtime.run(problem, solution.candidate, {"a": a, "b": b, "c": c})
-                return c
-        from tilecast.results import TuningError
-
-        raise TuningError(f"cannot run {problem}: {reason}")
-
     def close(self) -> None:
-        """Gives back device memory and closes the store. Using it again takes them again."""
-        if self._runtime and self._records:
+        """Gives back device memory, the worker and the store. Using it again takes them again."""
+        if self._tuner:
             with self._device_lock:
-                _close(self._runtime, self._records)
+                self._tuner.close()
 
     def __enter__(self) -> Self:
         return self
@@ -206,70 +233,73 @@ class Selector(Lookup):
         return f"<Selector for {self.hardware.name}: {model}, {len(self.candidates)} candidates>"
 
     def _refit_is_due(self) -> bool:
-        return bool(self.hardware.speeds) and self._device()[1].refit_is_due()
+        return bool(self.hardware.speeds) and self._device().records.refit_is_due()
 
     def _pin(self, model: Model) -> None:
         # The whole catalogue, so that a stored result means the same under any model.
-        self._use(Rankers(self.hardware, model, self._chosen, whole_catalogue=True))
-        self._probation = 0
+        self._use(Offers(self.hardware, model, self._offers.choice, whole_catalogue=True))
+        self._device().probation = 0
 
-    def _device(self) -> tuple[Runtime, Records]:
-        if self._runtime is None or self._records is None:
+    def _device(self) -> Tuner:
+        if self._tuner is None:
             raise UnavailableError(
                 f"this selector only describes {self.hardware.name}; "
                 "make one with Selector.for_device to tune or run"
             )
-        return self._runtime, self._records
+        return self._tuner
 
-    def _known(self, problem: Gemm) -> Known | None:
-        if self._records is None:
+    def _known(self, problem: Gemm, scope: Scope | None) -> Known | None:
+        if self._tuner is None:
             return None
-        usable = (k for k in self._records.winners(problem) if self._offers(problem, k.candidate))
-        return next(usable, None)
+        return self._tuner.records.known(problem, scope or self._scope(), self._offers)
 
-    def _settles(self, problem: Gemm, known: Known, mode: str) -> bool:
-        if known.time_us:
-            return mode == "guided" or known.search == "full"
+    def _unmeasured(
+        self, problem: Gemm, request: Request, key: tuple[Any, ...], may_build: bool = False
+    ) -> TuneResult | None:
+        """The stored answer, or in predict mode any answer."""
+        from tilecast.results import TuneResult
+
+        cache, known = self._cache, self._known(problem, request.scope)
+        if known and self._settles(problem, known, request, may_build):
+            result = TuneResult(self._known_solution(problem, known), "stored")
+            # A lookup may have cached a prediction before another process stored this.
+            self._keep(self._forget_answers(problem, cache), key, result)
+            return result
+        if request.mode != "predict":
+            return None
+        if not (best := self._find_within(problem, 1, request.scope)):
+            why = best.note or "no candidate applies"
+            raise InvalidInputError(f"nothing is predicted for {problem}: {why}; tune it")
+        miss = self._miss(problem, request) if self._tuner else None
+        if best[0].source == "partial":
+            return TuneResult(best[0], "stored", incomplete=miss)
+        return TuneResult(best[0], "predicted", note=best.note, miss=miss)
+
+    def _settles(self, problem: Gemm, known: Known, request: Request, may_build: bool) -> bool:
+        if known.source == "partial" or self._wants_more(known, request):
+            return False
+        if known.time_us or request.mode == "predict":
+            return True
         # A frozen pick from another compiler or kernel version stands if it still builds.
-        runtime, _ = self._device()
-        return mode == "guided" and not runtime.build(problem, [known.candidate], to_test=False)
+        from tilecast.bench.runtime import Built
 
-    def _preferences(self, problem: Gemm) -> Iterable[Solution]:
-        yield from self.find_top_solutions(problem, 1)
-        yield from self.find_all_solutions(problem)
+        builds = self._device().runtime.build(problem, [known.candidate]) if may_build else {}
+        return isinstance(builds.get(known.candidate), Built)
 
-    def _measure(self, problem: Gemm, k: int | None, mode: str) -> TuneResult:
-        from tilecast.search import Search, unbuildable_family
+    def _wants_more(self, known: Known, request: Request) -> str | None:
+        if request.mode == "full" and not (known.search == "full" and known.time_us):
+            return "the stored result is not from a full search"
+        can_prime = any(family.can_prime for family in self._offers.families)
+        if request.priming != "off" and request.mode != "predict" and can_prime > known.primed:
+            return "the stored search did not prime"
+        return None
 
-        runtime, records = self._device()
-        ranked = self._applicable(problem)
-        search = Search(runtime, problem, ranked)
-        if mode == "full" or not self.hardware.speeds:
-            result = replace(search.full(), note=self._why_no_model())
-        else:
-            forecast, wary = self._forecast(problem, ranked), self._probation > 0
-            result = search.guided(forecast, k, records.incumbents(problem), wary)
-            self._probation = _PROBATION if search.model_was_wrong else self._probation - wary
-        if failed := unbuildable_family(result.trials):
-            _warn(f"no {failed.kernel} kernel builds, so nothing is stored; mend: {failed.reason}")
-        else:
-            records.save(problem, result)
-        return result
+    def _miss(self, problem: Gemm, request: Request) -> str | None:
+        known = self._known(problem, request.scope)
+        wanted = known and known.time_us and known.source != "partial"
+        more = self._wants_more(known, request) if known and wanted else None
+        return more or self._device().records.miss(problem, request.scope)
 
-    def _forecast(self, problem: Gemm, ranked: list[Solution]) -> Forecast:
-        from tilecast.doubt import Forecast
-
-        ranker = self._ranker(problem)
-        cost = ranker.cost(problem)
-        assert cost
-        analytical = dict(zip(ranker.candidates, cost.total_us.tolist(), strict=True))
-        return Forecast(ranked, analytical, ranker.order_share(ranked[0].uncertainty or 0))
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, TilecastWarning, stacklevel=3)
-
-
-def _close(runtime: Runtime, records: Records) -> None:
-    records.close()
-    runtime.close()
+    def _preferences(self, problem: Gemm, scope: Scope) -> Iterator[Solution]:
+        yield from self._find_within(problem, 1, scope)
+        yield from self._find(problem, 2**30, scope, unranked=True)

@@ -3,22 +3,74 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 import platformdirs
 
-from tilecast.hardware_models.paths import user_path
+from tilecast.filters import Filters
+from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.hardware_models.paths import PathLike, user_path
+from tilecast.store.folder import Store
+
+_SWITCHES = {"": None} | dict.fromkeys(("1", "true", "yes", "on"), True)
+_SWITCHES |= dict.fromkeys(("0", "false", "no", "off"), False)
+# Not TMPDIR, which a scheduler sets apart for each job on a host.
+_HOST_WIDE = Path("/tmp")
 
 
 class Settings(NamedTuple):
     store: Path
     cache: Path
     c_compiler: str
+    frozen: tuple[str, ...]
+    filters: Filters
+    timing: str
+    locks: Path
+    # Whether the store folder is shared between hosts. None means as its file system suggests.
+    shared: bool | None
+    # Where a shared store's database may go, in order of preference.
+    homes: tuple[Path, ...]
 
     @classmethod
     def from_environment(cls) -> Settings:
-        store = os.environ.get("TILECAST_STORE") or platformdirs.user_data_dir("tilecast")
-        cache = os.environ.get("TILECAST_CACHE") or platformdirs.user_cache_dir("tilecast")
-        compiler = os.environ.get("CC", "").strip() or "cc"
-        return cls(user_path(store, "the store"), user_path(cache, "the cache"), compiler)
+        cache = _path("CACHE") or Path(platformdirs.user_cache_dir("tilecast"))
+        temporary = (Path("/var/tmp"), _HOST_WIDE, Path(tempfile.gettempdir()))
+        homes = [cache / "shared-stores"]
+        homes += (
+            each / f"tilecast-{os.getuid()}" for each in temporary if os.access(each, os.W_OK)
+        )
+        return cls(
+            store=_path("STORE") or Path(platformdirs.user_data_dir("tilecast")),
+            cache=cache,
+            c_compiler=os.environ.get("CC", "").strip() or "cc",
+            frozen=tuple(filter(None, _text("FROZEN").split(os.pathsep))),
+            filters=Filters(
+                _text("EXCLUDE").split(),
+                disable=_text("DISABLE").replace(",", " ").split(),
+                deterministic=bool(_switch("DETERMINISTIC")),
+            ),
+            timing=_text("TIMING"),
+            locks=_path("LOCKS") or _HOST_WIDE,
+            shared=_switch("SHARED"),
+            homes=(local,) if (local := _path("LOCAL")) else tuple(homes),
+        )
+
+    def open_store(self, folder: PathLike | None) -> Store:
+        path = self.store if folder is None else user_path(folder, "the store")
+        return Store(path, self.homes, self.shared)
+
+
+def _text(name: str) -> str:
+    return os.environ.get(f"TILECAST_{name}", "").strip()
+
+
+def _path(name: str) -> Path | None:
+    return user_path(_text(name), f"TILECAST_{name}") if _text(name) else None
+
+
+def _switch(name: str) -> bool | None:
+    if (text := _text(name).lower()) not in _SWITCHES:
+        raise InvalidInputError(f"TILECAST_{name} is {text!r}; set it to 1 or 0")
+    return _SWITCHES[text]

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from tests.operands import NUMPY_TYPES, assert_right, operands
+from tests.scripted import attempted
 from tilecast import Gemm, InvalidInputError, Selector, TuningError, UnavailableError
-from tilecast.bench import cpu_runtime
+from tilecast.kernels import cpu_launches
 from tilecast.kernels.gemm import LAYOUTS
 
 OURS = [each for each in Selector("cpu").candidates if each.kernel == "cpu_tiled"]
@@ -19,11 +20,10 @@ def test_kernels_match_a_float64_product(dtype, layout):
         alpha, beta = rng.choice([(1.0, 0.0), (-0.5, 0.0), (1.5, 0.25)])
         problem = Gemm(*shape, dtype, layout, rng.choice([1, 3]), alpha, beta)
         candidates = [*rng.sample(OURS, 4), selector.find_by_id("numpy_matmul")]
-        assert selector._runtime.build(problem, candidates, to_test=False) == {}
         arrays, expected = operands(problem)
         for candidate in candidates:
             c = arrays["c"].copy()
-            selector._runtime.run(problem, candidate, arrays | {"c": c})
+            selector._tuner.runtime.run(problem, candidate, arrays | {"c": c})
             assert_right(problem, c, expected)
 
 
@@ -42,23 +42,23 @@ def test_every_16_bit_value_converts_as_numpy_does(dtype, alpha):
 def test_the_default_dtype_is_fp32_and_the_vendor_is_in_the_race():
     result = Selector.for_device("cpu").tune(Gemm(300, 200, 100))
     assert result.winner.problem.dtype == "fp32"
-    assert {trial.status for trial in result.trials} == {"timed"}
+    assert {trial.status for trial in attempted(result)} == {"timed"}
     # On a busy machine the times may contradict the model, and widen the search.
-    assert len(result.trials) == 5 or result.note
-    assert {trial.kernel for trial in result.trials} == {"cpu_tiled", "numpy_matmul"}
+    assert len(attempted(result)) == 5 or result.note
+    assert {trial.kernel for trial in attempted(result)} == {"cpu_tiled", "numpy_matmul"}
 
 
 def test_a_fast_kernel_with_one_wrong_element_cannot_win(monkeypatch):
-    right = cpu_runtime._numpy_matmul
+    right = cpu_launches.numpy_matmul
 
-    def one_nan(problem, a, b, c):
-        right(problem, a, b, c)
-        c[0, -1, -1] = np.nan
+    def one_nan(problem, buffers):
+        right(problem, buffers)
+        buffers.c[0, -1, -1] = np.nan
 
-    monkeypatch.setattr(cpu_runtime, "_numpy_matmul", one_nan)
+    monkeypatch.setattr(cpu_launches, "numpy_matmul", one_nan)
     result = Selector.for_device("cpu").tune(Gemm(100, 100, 100), k=2)
-    assert (result.winner.kernel, result.trials[-1].kernel) == ("cpu_tiled", "numpy_matmul")
-    assert result.trials[-1].reason == "1 of 10,000 elements differ from the reference"
+    assert (result.winner.kernel, attempted(result)[-1].kernel) == ("cpu_tiled", "numpy_matmul")
+    assert attempted(result)[-1].reason == "1 of 10,000 elements differ from the reference"
 
 
 @pytest.mark.parametrize("command", ["no-such-compiler", "false", "'unclosed"])

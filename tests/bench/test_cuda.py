@@ -1,11 +1,19 @@
 """What only a real NVIDIA GPU can show. PyTorch is the independent witness."""
 
+import json
+import subprocess
+import sys
 import threading
+from contextlib import closing
 
 import pytest
 
+from tests.families import living_members
+from tests.gpu_families import Torch
 from tests.operands import assert_right, operands
-from tilecast import Gemm, InvalidInputError, Selector, UnavailableError
+from tests.scripted import attempted
+from tilecast import Gemm, InvalidInputError, Selector, TilecastWarning, UnavailableError
+from tilecast.settings import Settings
 
 pytestmark = pytest.mark.gpu
 
@@ -112,9 +120,70 @@ def test_offsets_past_two_to_the_31(selector, torch, m, n, k):
         pytest.skip("needs 40 GiB on the device")
     problem = Gemm(m, n, k)
     # There may be more than two: on a GPU that other tests share, the times contradict the model.
-    assert {trial.status for trial in selector.tune(problem, k=2).trials} == {"timed"}
+    assert {trial.status for trial in attempted(selector.tune(problem, k=2))} == {"timed"}
     a, b, c = random_tensors(torch, (m, k), (n, k), (m, n))
     selector.run(problem, a=a, b=b, c=c)
     for rows in (slice(0, 300), slice(m - 300, m)):
         expected = a[rows].double() @ b.double().T
         torch.testing.assert_close(c[rows].double(), expected, rtol=1e-2, atol=1e-2 * k**0.5)
+
+
+def test_an_illegal_address_costs_only_its_own_candidate(python, tmp_path):
+    command = ["-m", "tilecast", "tune", "300x520x1000", "--alpha", "0.5", "--json", "--refresh"]
+    command += ["--family", "tests.gpu_families:Broken", "--run-timeout", "3s"]
+    documents = []
+    for _ in range(2):
+        done = python(*command, DIARY=str(tmp_path / "diary"))
+        assert done.returncode == 0, done.stderr
+        documents.append(json.loads(done.stdout))
+    first, again = (
+        {t["config"]["fault"]: t for t in each["trials"] if t["kernel"] == "broken"}
+        for each in documents
+    )
+    assert {fault: trial["status"] for fault, trial in first.items()} == {
+        "none": "timed", "illegal_address": "run_failed", "illegal_later": "run_failed",
+        "spins": "timed_out", "skips_last_tile": "wrong_output", "ignores_alpha": "wrong_output",
+        "segfaults": "run_failed",
+    }  # fmt: skip
+    for fault in ("illegal_address", "illegal_later"):
+        assert "CUDA_ERROR_ILLEGAL_ADDRESS" in first[fault]["reason"]
+        assert again[fault]["reason"].startswith("skipped")
+    for each in documents:
+        timed = [trial for trial in each["trials"] if trial["status"] == "timed"]
+        assert (each["winner"]["kernel"], len(timed) > 5) == ("triton_tiled", True)
+        assert each["winner"]["time_us"] <= 1.01 * min(trial["time_us"] for trial in timed)
+    groups = set(map(int, (tmp_path / "diary").read_text().split()))
+    assert (len(groups) >= 5, living_members(groups)) == (True, [])
+    with closing(Settings.from_environment().open_store(None)) as store:
+        labels = store.timed_trials(store.entries()[0].key.conditions)
+    faults = {json.loads(config)["fault"] for _, kernel, config, _ in labels if kernel == "broken"}
+    assert faults == {"none"}
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_a_pytorch_family_must_keep_to_the_stream_and_not_wait(torch, isolate):
+    problem = Gemm(512, 1024, 2048, "bf16")
+    with Selector.for_device(candidates=Torch().sweep(**Torch.knobs), isolate=isolate) as selector:
+        trials = selector.tune(problem).trials
+        a, b, c = random_tensors(torch, (512, 2048), (1024, 2048), (512, 1024))
+        assert_close(torch, selector.run(problem, a=a, b=b, c=c), a @ b.T)
+    assert [(trial.config["manner"], trial.status) for trial in trials] == [
+        ("proper", "timed"), ("own_stream", "wrong_output"), ("waits", "run_failed")
+    ]  # fmt: skip
+    assert "must use buffers.stream" in trials[1].reason
+
+
+def test_another_process_on_the_gpu_is_noticed(selector, torch):
+    program = (
+        "import torch; x = torch.randn(4096, 4096, device='cuda'); x @ x; print(flush=True)\n"
+        "while True: x @ x"
+    )
+    problem = Gemm(256, 512, 1024)
+    assert not selector.tune(problem).busy
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as other:
+        try:
+            other.stdout.readline()
+            with pytest.warns(TilecastWarning, match="other work was using the GPU"):
+                assert selector.tune(problem, refresh=True).busy
+        finally:
+            other.kill()

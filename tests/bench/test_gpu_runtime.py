@@ -1,33 +1,36 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+from tests import scripted
 from tests.interpreter import InterpreterCompiler, InterpreterDriver, interpreted_runtime
 from tests.operands import assert_right, operands
-from tests.scripted import flat_model
-from tilecast import DeviceError, Gemm, InvalidInputError, Selector
+from tests.scripted import attempted, flat_model
+from tilecast import DeviceError, Gemm, InvalidInputError, Selector, TilecastWarning
 from tilecast.bench import gated_timer
-from tilecast.bench.runtime import Failure
+from tilecast.bench.failures import CandidateError, OutOfMemoryError
 from tilecast.kernels.trial import Status
-from tilecast.kernels.triton_families import TritonTiled
+from tilecast.kernels.triton_families import TritonNaive, TritonTiled
 
 PROBLEM = Gemm(40, 72, 96, "fp16", alpha=0.5, beta=2.0)
 PLAIN = Gemm(40, 72, 96, "fp16", alpha=0.5)
 
 
 def first(problem):
-    return Selector("h100").find_best_solution(problem).candidate
+    return Selector("h100", model="none").find_best_solution(problem).candidate
 
 
-def selector_over(runtime):
+def selector_over(runtime, **options):
     """Its model is too unsure to be contradicted, by the interpreter's times or a shared GPU's."""
-    return Selector._over(runtime, model=flat_model(100, hardware=runtime.hardware))
+    return scripted.selector_over(runtime, model=flat_model(100, runtime.hardware), **options)
 
 
 @pytest.mark.parametrize("problem", [PROBLEM, Gemm(33, 17, 200, "fp32", "TN", batch=2)])
 def test_tunes_and_then_runs_the_winner(gpu_runtime, problem):
     selector = selector_over(gpu_runtime)
     result = selector.tune(problem, k=2)
-    assert [trial.status for trial in result.trials] == ["timed", "timed"]
+    assert [trial.status for trial in attempted(result)] == ["timed", "timed"]
     assert 0 < result.winner.time_us == result.trials[0].time_us <= result.trials[1].time_us
     arrays, expected = operands(problem)
     assert_right(problem, selector.run(problem, **arrays), expected)
@@ -72,10 +75,12 @@ def test_a_wrong_kernel_is_caught_even_after_a_right_one(gpu_runtime, monkeypatc
     candidate = first(problem)
     gpu_runtime.build(problem, [candidate], to_test=True)
     (launch,) = candidate.family.launches(candidate.config, problem, gpu_runtime.hardware)
+    monkeypatch.setattr(TritonNaive, "launches", lambda *_: fault(launch))
     with gpu_runtime.testbed(problem) as testbed:
-        assert testbed.check(candidate) is None
-        monkeypatch.setattr(TritonTiled, "launches", lambda *_: fault(launch))
-        failure = testbed.check(candidate)
+        testbed.check(candidate)
+        with pytest.raises(CandidateError) as raised:
+            testbed.check(*TritonNaive().sweep())
+    failure = raised.value.failure
     assert failure.status is Status.WRONG_OUTPUT
     assert "of 2,880 elements differ" in failure.reason
 
@@ -102,22 +107,65 @@ def test_every_sample_follows_an_eviction_and_batches_are_gated(interpreter):
     assert [driver.launched[name] for name in ("gate", "evict", "tiled_gemm")] == [2, 70, 70]
 
 
+def test_a_warm_sample_follows_a_launch_of_its_own_and_is_keyed_apart(interpreter):
+    driver, problem = InterpreterDriver(), Gemm(8, 8, 8, "fp16")
+    runtime, candidate = interpreted_runtime(driver, cache="warm"), first(problem)
+    runtime.build(problem, [candidate], to_test=True)
+    with runtime.testbed(problem) as testbed:
+        testbed.sample([candidate] * 3)
+    assert (driver.launched["evict"], driver.launched["tiled_gemm"]) == (0, 6)
+    assert runtime.setup.timing != interpreted_runtime().setup.timing
+
+
+def test_partial_sums_that_another_candidate_left_hide_no_missing_write(gpu_runtime, monkeypatch):
+    (right,) = TritonTiled().sweep(block_m=16, block_n=32, block_k=32, split_k=2)
+    gpu_runtime.build(PLAIN, [right], to_test=True)
+    _, only_the_sum = right.family.launches(right.config, PLAIN, gpu_runtime.hardware)
+    monkeypatch.setattr(TritonTiled, "launches", lambda *_: [only_the_sum])
+    with gpu_runtime.testbed(PLAIN) as testbed:
+        testbed.check(right)
+        with pytest.raises(CandidateError, match="2,880 of 2,880"):
+            testbed.check(*TritonTiled().sweep(split_k=2))
+
+
+def test_a_familys_own_reference_is_the_one_that_counts(gpu_runtime):
+    class Doubled(TritonNaive):
+        name = "doubled"
+
+        def launches(self, config, problem, hardware):
+            alpha = problem.alpha * (2 if config["block_m"] == 32 else 1)
+            return super().launches(config, replace(problem, alpha=alpha), hardware)
+
+        def reference(self, problem, a, b, c):
+            return 2 * super().reference(problem, a, b, c)
+
+    selector = selector_over(gpu_runtime, candidates=Doubled().sweep(block_m=(16, 32)))
+    outcomes = [(t.config["block_m"], t.status) for t in selector.tune(PLAIN).trials]
+    assert outcomes == [(32, "timed"), (16, "wrong_output")]
+
+
+def test_a_device_with_no_room_falls_back_to_the_model_and_remembers_nothing(interpreter):
+    class Full(InterpreterDriver):
+        has_room = False
+
+        def allocate(self, size):
+            if not self.has_room:
+                raise OutOfMemoryError("cannot allocate")
+            return super().allocate(size)
+
+    selector = selector_over(interpreted_runtime(driver := Full()))
+    with pytest.warns(TilecastWarning, match="memory ran out.*the model's pick is given"):
+        result = selector.tune(PLAIN, k=1)
+    assert (result.source, result.winner.candidate) == ("predicted", first(PLAIN))
+    driver.has_room = True
+    assert selector.tune(PLAIN, k=1).source == "measured"
+
+
 def test_times_from_a_stream_that_was_not_held_are_never_used(interpreter, monkeypatch):
     monkeypatch.setattr(gated_timer, "_PATIENCES", (3, 5))
     driver = InterpreterDriver(blocking=True)
     with pytest.raises(DeviceError, match="stream could not be held"):
         selector_over(interpreted_runtime(driver)).tune(PLAIN, k=1)
-
-
-def test_a_binary_that_overflows_shared_memory_is_never_loaded(interpreter):
-    class Greedy(InterpreterCompiler):
-        def compile(self, kernels):
-            binaries = super().compile(kernels)
-            return {k: binary._replace(shared_bytes=300_000) for k, binary in binaries.items()}
-
-    failures = interpreted_runtime(compiler=Greedy()).build(PLAIN, [first(PLAIN)], to_test=False)
-    reason = "uses 300,000 bytes of shared memory; the limit is 232,448"
-    assert failures == {first(PLAIN): Failure(Status.FINALISE_FAILED, reason)}
 
 
 def test_only_the_top_k_are_compiled_and_only_once(interpreter):
@@ -129,7 +177,7 @@ def test_only_the_top_k_are_compiled_and_only_once(interpreter):
     assert [kernel.function for kernel in compiler.compiled].count("tiled_gemm") == 2
 
 
-def test_a_fault_that_kills_the_device_blames_one_candidate_and_stores_nothing(interpreter):
+def test_a_fault_in_process_ends_the_call_and_the_next_process_skips_it(interpreter, tmp_path):
     class Faulting(InterpreterDriver):
         def synchronize(self):
             super().synchronize()
@@ -139,10 +187,17 @@ def test_a_fault_that_kills_the_device_blames_one_candidate_and_stores_nothing(i
         def free(self, address):
             del self.memory[address]
 
-    selector = selector_over(interpreted_runtime(Faulting()))
-    with pytest.raises(DeviceError, match=r"triton_tiled:.* faulted \(illegal address\)"):
+    selector = selector_over(interpreted_runtime(Faulting()), store=tmp_path)
+    with pytest.raises(
+        DeviceError, match=r"triton_tiled:.* faulted the device \(illegal address\)"
+    ):
         selector.tune(PLAIN)
     assert selector.find_best_solution(PLAIN).source == "predicted"
+    winner, skipped = attempted(
+        selector_over(interpreted_runtime(), store=tmp_path).tune(PLAIN, 2)
+    )[::2]
+    assert (winner.status, skipped.candidate) == ("timed", first(PLAIN))
+    assert skipped.reason == "skipped, because earlier it faulted the device (illegal address)"
 
 
 def test_device_arrays_are_used_in_place_unless_misaligned(interpreter):

@@ -1,26 +1,24 @@
 """Triton's real compiler, which needs no GPU."""
 
+import importlib.util
 import json
+from types import SimpleNamespace
 
 import pytest
 
-from tilecast import TilecastWarning
+from tilecast import TilecastWarning, load_hardware
 from tilecast.bench.binary_cache import BinaryCache
+from tilecast.bench.triton_compiler import TritonCompiler
 
 PRELUDE = """
 import json, sys
-from pathlib import Path
 from tilecast import Gemm, Selector
 from tilecast.bench import gated_timer, gpu_testbed, triton_compiler
-from tilecast.bench.binary_cache import BinaryCache
+from tilecast.kernels.triton_families import TritonTiled
+from tilecast.opening import offline_compiler
 
 selector = Selector(sys.argv[1])
-compiler = triton_compiler.TritonCompiler(selector.hardware, BinaryCache(Path(sys.argv[2])))
-
-def kernels(solution):
-    family = solution.candidate.family
-    launches = family.launches(solution.config, solution.problem, selector.hardware)
-    return [each.kernel for each in launches]
+builder = offline_compiler(selector.hardware)
 """
 
 
@@ -29,7 +27,7 @@ def compiling(python, tmp_path):
     pytest.importorskip("triton")
 
     def run(hardware, program):
-        done = python("-c", PRELUDE + program, hardware, tmp_path / "cache")
+        done = python("-c", PRELUDE + program, hardware, TILECAST_CACHE=str(tmp_path))
         assert done.returncode == 0, done.stderr
         assert "Warning" not in done.stderr
         return json.loads(done.stdout.splitlines()[-1])
@@ -42,44 +40,67 @@ def test_the_first_picks_compile_within_their_estimated_shared_memory(compiling,
     rows = compiling(
         hardware,
         """
-picks = [selector.find_best_solution(Gemm(*s)) for s in ((4096, 4096, 1024), (8, 1024, 8192))]
-binaries = compiler.compile(kernel for pick in picks for kernel in kernels(pick))
-mains = [binaries[kernels(pick)[0]] for pick in picks]
-rows = [[b.code[:4].hex(), b.shared_bytes, p.shared_bytes] for b, p in zip(mains, picks)]
+rows = []
+for shape in ((4096, 4096, 1024), (8, 1024, 8192)):
+    pick = selector.find_best_solution(Gemm(*shape))
+    trial = selector.compile(Gemm(*shape), 1).trials[0]
+    b = trial.binaries[0]
+    assert trial.candidate == pick.candidate and open(b.path, "rb").read() == b.code
+    rows.append([b.code[:4].hex(), b.shared_bytes, pick.shared_bytes, b.registers])
 print(json.dumps(rows))
 """,
     )
-    for magic, compiled, estimated in rows:
+    for magic, compiled, estimated, registers in rows:
         assert bytes.fromhex(magic) == b"\x7fELF"
         assert compiled == estimated if hardware == "h100" else compiled <= max(estimated, 32768)
+        assert 16 < registers <= 512
 
 
 def test_every_supporting_kernel_compiles_in_worker_processes(compiling):
-    kinds = compiling(
+    names = compiling(
         "h100",
         """
-triton_compiler._MOST_KERNELS_FOR_THREADS = 0
+triton_compiler._MOST_KERNELS_IN_THREADS = 0
 problem = Gemm(65536, 32769, 64, "bf16", "TN", beta=1.0)
-solutions = selector.find_all_solutions(problem)
+first, *_, last = (each.candidate for each in selector.find_all_solutions(problem))
 wanted = [*gated_timer.KERNELS, *gpu_testbed.testbed_kernels(problem)]
-wanted += kernels(solutions[0]) + kernels(solutions[-1])
-print(json.dumps([type(each).__name__ for each in compiler.compile(wanted).values()]))
+binaries = [builder._compilers.triton.compile(kernel) for kernel in wanted]
+binaries += builder.binaries(problem, first) + builder.binaries(problem, last)
+print(json.dumps([binary.name for binary in binaries]))
 """,
     )
-    assert kinds == ["Binary"] * 7
+    assert names == [
+        *("evict", "gate", "reference_gemm", "fill", "count_wrong", "tiled_gemm", "naive_gemm")
+    ]
 
 
 def test_one_failure_spares_the_rest_and_successes_are_cached(compiling):
     program = """
-(good,) = kernels(selector.find_best_solution(Gemm(64, 64, 64)))
-bad = good._replace(constants=(("block_m", 48), *good.constants[1:]))
-results = compiler.compile([bad, good])
+problem = Gemm(512, 512, 512, "bf16")
+good, greedy = TritonTiled().sweep(block_m=16, block_k=256, num_stages=(1, 8))
+bad = type(good)(good.family, (48, *good.values[1:]))
+first = builder.build(problem, [bad, good, greedy])
 triton_compiler._compile = None
-print(json.dumps([*results[bad], compiler.compile([good])[good] == results[good]]))
+again = offline_compiler(selector.hardware).build(problem, [good])
+print(json.dumps([first[bad][:2], first[greedy][:2], again[good] == first[good] == (0,)]))
 """
-    status, reason, cached = compiling("h100", program)
-    assert (status, cached) == ("compile_failed", True)
-    assert "power of 2" in reason
+    bad, greedy, cached = compiling("h100", program)
+    assert (bad[0], greedy[0], cached) == ("compile_failed", "finalise_failed", True)
+    assert "power of 2" in bad[1]
+    assert greedy[1].endswith("bytes of shared memory; the limit is 232,448")
+
+
+def test_two_builds_of_one_version_are_told_apart(tmp_path, monkeypatch):
+    def identity(library):
+        (tmp_path / "_C" / "libtriton.so").write_bytes(library)
+        return TritonCompiler(load_hardware("h100"), None).identity
+
+    (tmp_path / "_C").mkdir()
+    (tmp_path / "__init__.py").write_text("__version__ = '3.6.0'")
+    found = SimpleNamespace(origin=str(tmp_path / "__init__.py"))
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: found)
+    assert identity(b"upstream") == identity(b"upstream") != identity(b"a fork of it")
+    assert identity(b"").startswith("triton 3.6.0; build ")
 
 
 def test_a_damaged_cache_entry_reads_as_absent(tmp_path):

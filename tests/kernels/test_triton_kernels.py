@@ -29,7 +29,7 @@ def test_kernels_match_a_float64_product(gpu_runtime, dtype, layout):
         split = [each for each in tiled if each.config["split_k"] > 1]
         chosen = [tiled[0], rng.choice(tiled), *rng.sample(split, min(len(split), 1)), naive]
         candidates = [each.candidate for each in chosen]
-        assert gpu_runtime.build(problem, candidates, to_test=False) == {}
+        gpu_runtime.build(problem, candidates)
         for candidate in candidates:
             arrays, expected = operands(problem)
             gpu_runtime.run(problem, candidate, arrays)
@@ -39,7 +39,6 @@ def test_kernels_match_a_float64_product(gpu_runtime, dtype, layout):
 def test_tile_grouping_visits_every_tile(gpu_runtime):
     problem = Gemm(16 * 11 + 3, 32 * 3 + 1, 32, "fp16")
     candidate = Candidate(TritonTiled(), (16, 32, 32, 4, 3, 1, 8))
-    gpu_runtime.build(problem, [candidate], to_test=False)
     arrays, expected = operands(problem)
     gpu_runtime.run(problem, candidate, arrays)
     assert_right(problem, arrays["c"], expected)

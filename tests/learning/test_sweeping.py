@@ -6,7 +6,7 @@ import tilecast as tc
 from tests.recorded import read_rows
 from tests.scripted import ScriptedRuntime
 from tilecast import Gemm, InvalidInputError, TilecastWarning, UnavailableError, load_hardware
-from tilecast.bench.runtime import Failure
+from tilecast.bench.failures import Failure
 from tilecast.files.columns import Schema
 from tilecast.files.tables import read_tables
 from tilecast.kernels.gemm import variant_of

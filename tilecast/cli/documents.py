@@ -2,34 +2,34 @@
 
 from __future__ import annotations
 
-from contextlib import closing
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tilecast import Explanation, Gemm, Hardware, InvalidInputError, Selector, Solution, TuneResult
-from tilecast.frozen import entry, latest, write_frozen
+from tilecast import Explanation, Gemm, Hardware, Selector, Solution, Solutions, Trial, TuneResult
 from tilecast.hardware_models.descriptions import described_names, load_hardware
-from tilecast.hardware_models.paths import user_path
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.gemm import with_dtype
-from tilecast.settings import Settings
-from tilecast.store import Store, Winner
 
 if TYPE_CHECKING:
     from tilecast.learning.training import Training
     from tilecast.predictor.evaluation import Evaluation
-    from tilecast.results import Refinement
+    from tilecast.results import Compilation, Refinement, TuningError
 
 Document = dict[str, Any]
 
+_TRIAL_FIELDS = (
+    "status", "rank", "time_us", "predicted_us", "reason", "samples", "samples_us", "minimum_us",
+    "mean_us", "deviation_us", "strategy", "converged", "estimated_workspace_bytes",
+    "workspace_bytes", "priming", "can_prime", "primed", "priming_reason",
+)  # fmt: skip
+_RESULT_FIELDS = (
+    "source", "search", "note", "incomplete", "miss", "record", "busy", "compile_s", "measure_s",
+)  # fmt: skip
+_BINARY_FIELDS = ("name", "path", "shared_bytes", "registers", "spills", "threads", "grid")
 
-def ranking(selector: Selector, problem: Gemm, k: int, explain: bool) -> Document:
-    top = selector.find_top_solutions(problem, k)
-    document: Document = {
-        "problem": _problem(with_dtype(problem, selector.hardware.default_dtype)),
-        "hardware": _summary(selector.hardware),
-        "model": selector.model.id if selector.hardware.speeds else None,
+
+def ranking(selector: Selector, problem: Gemm, top: Solutions, explain: bool) -> Document:
+    document: Document = _heading(selector, problem) | {
         "solutions": [_solution(solution) for solution in top],
         "exhausted": top.exhausted,
         "note": top.note,
@@ -48,24 +48,33 @@ def ranking(selector: Selector, problem: Gemm, k: int, explain: bool) -> Documen
 
 
 def tuning(selector: Selector, result: TuneResult) -> Document:
-    return {
-        "problem": _problem(result.winner.problem),
-        "hardware": _summary(selector.hardware),
-        "model": selector.model.id if selector.hardware.speeds else None,
-        "replayed": not selector._device()[0].is_real,
+    return _heading(selector, result.winner.problem) | {
+        "replayed": not selector._device().runtime.is_real,
         "winner": _solution(result.winner) | {"time_us": result.winner.time_us},
-        "source": result.source,
-        "search": result.search,
-        "note": result.note,
-        "compile_s": result.compile_s,
-        "measure_s": result.measure_s,
+        **{name: getattr(result, name) for name in _RESULT_FIELDS},
         "refinement": None,
-        "trials": [
-            _candidate(trial.candidate)
-            | {"status": trial.status.value, "time_us": trial.time_us, "samples": trial.samples}
-            | {"predicted_us": trial.predicted_us, "reason": trial.reason}
-            for trial in result.trials
-        ],
+        "trials": [_trial(trial) for trial in result.trials],
+    }
+
+
+def failure(error: TuningError) -> Document:
+    return {"winner": None, "error": str(error), "trials": [_trial(each) for each in error.trials]}
+
+
+def compilation(selector: Selector, result: Compilation) -> Document:
+    """A candidate's first binary does its work, and any others finish it."""
+    binaries = []
+    for trial in (each for each in result.trials if each.status == "compiled"):
+        main, *helpers = [
+            {name: getattr(binary, name) for name in _BINARY_FIELDS} for binary in trial.binaries
+        ] or [dict.fromkeys(_BINARY_FIELDS)]
+        binaries.append(_candidate(trial.candidate) | main | {"helpers": helpers})
+    return _heading(selector, result.problem) | {
+        "binaries": binaries,
+        "winner": None,
+        "note": "the search was skipped: nothing was launched or timed",
+        "compile_s": result.compile_s,
+        "trials": [_trial(trial) for trial in result.trials],
     }
 
 
@@ -115,26 +124,16 @@ def figures(hardware: Hardware) -> Document:
     return _summary(hardware) | {"figures": sourced}
 
 
-def stored(folder: str | None) -> Document:
-    path, winners = _winners(folder)
-    return {"store": str(path), "entries": [entry(winner) for winner in winners]}
+def _heading(selector: Selector, problem: Gemm) -> Document:
+    return {
+        "problem": {"op": "gemm", **asdict(with_dtype(problem, selector.hardware.default_dtype))},
+        "hardware": _summary(selector.hardware),
+        "model": selector.model.id if selector.hardware.speeds else None,
+    }
 
 
-def freeze(folder: str | None, output: str) -> Document:
-    path, winners = _winners(folder)
-    if not winners:
-        raise InvalidInputError(f"the store {path} has no results; tune something first")
-    return {"path": output, "entries": write_frozen(user_path(output, "the output"), winners)}
-
-
-def _winners(folder: str | None) -> tuple[Path, list[Winner]]:
-    path = Settings.from_environment().store if folder is None else user_path(folder, "the store")
-    with closing(Store(path)) as store:
-        return path, latest(store.winners())
-
-
-def _problem(problem: Gemm) -> Document:
-    return {"op": "gemm", **asdict(problem)}
+def _trial(trial: Trial) -> Document:
+    return _candidate(trial.candidate) | {name: getattr(trial, name) for name in _TRIAL_FIELDS}
 
 
 def _summary(hardware: Hardware) -> Document:

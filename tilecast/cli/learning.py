@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import asdict
 from typing import Annotated
 
@@ -10,13 +9,12 @@ import typer
 
 import tilecast
 from tilecast import InvalidInputError, Selector
-from tilecast.cli import documents, learning_text
-from tilecast.cli.options import AsJson, Device, ModelFile, Override, named_or_present
+from tilecast.cli import documents, engine, learning_text
+from tilecast.cli.options import AsJson, Device, ModelFile, Override, named_or_present, seconds
 from tilecast.cli.output import emit, working
 from tilecast.hardware_models.paths import user_path
 
 _DEFAULT_SHAPES = 200
-_SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 _TABLE_HELP = "Measurement tables, or Kernel Tuner cache files."
 
 TableHardware = Annotated[
@@ -54,6 +52,15 @@ def sweep(
     ] = None,
     device: Device = "auto",
     hardware: Override = None,
+    family: engine.Families = None,
+    exclude: engine.Exclude = None,
+    disable: engine.Disable = None,
+    deterministic: engine.Deterministic = None,
+    timing: engine.TimingRules = None,
+    isolate: engine.Isolate = True,
+    compile_timeout: engine.CompileTimeout = None,
+    run_timeout: engine.RunTimeout = None,
+    log: engine.LogFile = None,
     as_json: AsJson = False,
 ) -> None:
     """Time every candidate on many problems, and write the table to train on."""
@@ -61,10 +68,19 @@ def sweep(
 
     if workload and (shapes is not None or unaligned):
         raise InvalidInputError("--shapes and --unaligned generate shapes; drop them or --workload")
-    budget_s = None if budget is None else _seconds(budget)
+    budget_s = None if budget is None else seconds("the budget", budget)
     with (
         working("Sweeping") as show,
-        Selector.for_device(device, False, hardware=hardware, model="none") as selector,
+        engine.logging_to(log),
+        Selector.for_device(
+            *(device, False, ()),
+            hardware=hardware,
+            model="none",
+            families=engine.families(family),
+            filters=engine.filters(exclude=exclude, disable=disable, deterministic=deterministic),
+            timing=timing,
+            isolate=engine.isolation(isolate, compile_timeout, run_timeout),
+        ) as selector,
     ):
         dtypes, layouts = (dtype or selector.hardware.default_dtype).split(","), layout.split(",")
         if workload is None:
@@ -179,10 +195,3 @@ def evaluate(
         )
     document = documents.evaluation(evaluation, report)
     emit(document, lambda _: learning_text.evaluation(evaluation, report), as_json)
-
-
-def _seconds(text: str) -> float:
-    match = re.fullmatch(r"([0-9]*\.?[0-9]+)\s*([a-z]*)", text.strip().lower())
-    if not match or match[2] not in _SECONDS:
-        raise InvalidInputError(f"the budget is {text!r}; write a time such as 90s, 10m or 2h")
-    return float(match[1]) * _SECONDS[match[2]]

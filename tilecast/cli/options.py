@@ -2,20 +2,40 @@
 
 from __future__ import annotations
 
+import re
 from typing import Annotated
 
 import typer
 
-from tilecast import Hardware
+from tilecast import Hardware, InvalidInputError
 
+# So that a negative size reaches our own message, and is not taken for an option.
+TAKES_SHAPE = {"ignore_unknown_options": True, "allow_extra_args": True}
+_SECONDS = {"": 1, "s": 1, "ms": 1e-3, "m": 60, "min": 60, "h": 3600}
+
+Shape = Annotated[str, typer.Argument(metavar="MxNxK", help="C[M,N] = A[M,K] @ B[K,N].")]
+Dtype = Annotated[
+    str | None, typer.Option(help="fp16, bf16, fp32 or tf32. Default: bf16, and fp32 on a CPU.")
+]
+Layout = Annotated[str, typer.Option(help="NN, NT, TN or TT. NT stores B as [N,K].")]
+Batch = Annotated[int, typer.Option(help="How many such products at once.")]
+Alpha = Annotated[float, typer.Option(help="Scales the product.")]
+Beta = Annotated[float, typer.Option(help="Adds this much of the old C.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda:N or replay:TABLE.")]
+Described = Annotated[
+    str | None, typer.Option(help="A GPU's name, cpu, or a TOML file. Default: this machine's.")
+]
 Override = Annotated[
     str | None, typer.Option(help="A description to use in place of the detected one.")
 ]
+Cus = Annotated[int, typer.Option(help="How many compute units can be used; 0 means all.")]
 ModelFile = Annotated[
     str | None,
     typer.Option(metavar="FILE|none", help="A trained model, or none for the analytical one."),
+]
+StoreFolder = Annotated[
+    str | None, typer.Option("--store", metavar="DIR", help="Default: TILECAST_STORE, or yours.")
 ]
 
 
@@ -27,3 +47,21 @@ def present_devices() -> dict[str, Hardware]:
 
 def named_or_present(hardware: str | None) -> str | Hardware:
     return hardware or next(iter(present_devices().values()))
+
+
+def sizes(shape: str, extra: list[str]) -> tuple[int, int, int]:
+    if unknown := [word for word in (shape, *extra) if re.match("-[-a-zA-Z]", word)]:
+        raise InvalidInputError(f"there is no option {unknown[0]}; see --help")
+    shape = " ".join((shape, *extra))
+    parts = re.split("[xX\N{MULTIPLICATION SIGN}]", shape)
+    if len(parts) != 3 or not all(re.fullmatch(r"\s*-?[0-9]{1,99}\s*", part) for part in parts):
+        raise InvalidInputError(f"{shape[:60]!r} is not a shape; write MxNxK, like 512x512x64")
+    m, n, k = map(int, parts)
+    return m, n, k
+
+
+def seconds(what: str, text: str) -> float:
+    match = re.fullmatch(r"([0-9]*\.?[0-9]+)\s*([a-z]*)", text.strip().lower())
+    if not match or match[2] not in _SECONDS:
+        raise InvalidInputError(f"{what} is {text!r}; write a time such as 90s, 10m or 2h")
+    return float(match[1]) * _SECONDS[match[2]]

@@ -10,6 +10,7 @@ from tabulate import tabulate
 from tilecast import Gemm
 from tilecast.cli import learning_text
 from tilecast.cli.documents import Document
+from tilecast.kernels.trial import ATTEMPTED, FAILURES
 
 _MOST_TRIALS_SHOWN = 12
 _SHORT_KNOBS = {"num_warps": "warps", "num_stages": "stages", "group_m": "group"}
@@ -25,7 +26,7 @@ def ranking(document: Document) -> str:
         for at, e in enumerate(solutions, 1)
     ]
     parts.append(_table(rows, ["#", "kernel", "config", "predicted us", "+-", "shared KiB"]))
-    if solutions and solutions[0].get("terms_us"):
+    if solutions and all(each.get("terms_us") for each in solutions):
         parts.append(_terms(solutions))
     if document["note"]:
         parts.append(f"Note: {document['note']}.")
@@ -59,21 +60,50 @@ def _terms(solutions: Sequence[Document]) -> str:
 
 
 def tuning(document: Document) -> str:
-    trials, winner = document["trials"], document["winner"]
-    rows = [
-        [each["kernel"], _config(each), each["predicted_us"], each["time_us"], _outcome(each)]
-        for each in trials[:_MOST_TRIALS_SHOWN]
-    ]
-    table = _table(rows, ["kernel", "config", "predicted us", "measured us", "status"])
-    if rest := Counter(each["status"] for each in trials[_MOST_TRIALS_SHOWN:]):
-        counts = ", ".join(f"{count} {status}" for status, count in rest.items())
-        table += f"\n... and {counts}; --json lists them all"
+    winner = document["winner"]
     lines = [f"Winner: {winner['kernel']} {_config(winner)}".rstrip(), _provenance(document)]
+    if document["incomplete"]:
+        lines.append(f"Incomplete, and not stored as the best: {document['incomplete']}.")
+    if document["miss"]:
+        lines.append(f"Not answered from the store: {document['miss']}.")
     if document["note"]:
         lines.append(f"Note: {document['note']}.")
     if document["refinement"]:
         lines.append(learning_text.refinement(document["refinement"]))
-    return _join([_heading(document), table, "\n".join(lines)])
+    return _join([_heading(document), _trials(document["trials"]), "\n".join(lines)])
+
+
+def failure(document: Document) -> str:
+    return _trials(document["trials"])
+
+
+def compilation(document: Document) -> str:
+    rows = [
+        [
+            e["kernel"],
+            _config(e),
+            (e["shared_bytes"] or 0) / 1024,
+            e["registers"],
+            e["spills"],
+            e["path"],
+        ]
+        for e in document["binaries"]
+    ]
+    table = _table(rows, ["kernel", "config", "shared KiB", "registers", "spills", "file"])
+    failed = [each for each in document["trials"] if each["status"] in FAILURES]
+    summary = f"Compiled {len(rows)} in {document['compile_s']:.1f} s; {document['note']}."
+    return _join([_heading(document), table, _trials(failed), summary])
+
+
+def _trials(trials: Sequence[Document]) -> str:
+    """Those that were tried, and a count of the rest."""
+    shown = [each for each in trials if each["status"] in ATTEMPTED][:_MOST_TRIALS_SHOWN]
+    rows = [[e["kernel"], _config(e), e["predicted_us"], e["time_us"], _outcome(e)] for e in shown]
+    table = _table(rows, ["kernel", "config", "predicted us", "measured us", "status"])
+    if rest := Counter(each["status"] for each in trials) - Counter(e["status"] for e in shown):
+        counts = ", ".join(f"{count} {status}" for status, count in rest.items())
+        table += f"\n... and {counts}; --json lists them all"
+    return table.lstrip("\n")
 
 
 def _provenance(document: Document) -> str:
@@ -135,15 +165,14 @@ def stored(document: Document) -> str:
         for e in document["entries"]
     ]
     table = _table(rows, ["problem", "device", "kernel", "config", "measured us", "search"])
-    return _join([table, f"{len(rows)} in {document['store']}"])
+    crashes = [[e["problem"], e["kernel"], _config(e), e["reason"]] for e in document["crashes"]]
+    skipped = _table(crashes, ["problem", "skipped kernel", "config", "because it"])
+    return _join([table, skipped, f"{len(rows)} in {document['store']}"])
 
 
 def _search(entry: Document) -> str:
-    return f"{entry['search']}, of chosen candidates" if entry["chosen"] else str(entry["search"])
-
-
-def frozen(document: Document) -> str:
-    return f"{document['entries']} in {document['path']}"
+    words = [entry["search"], None if entry["finished"] else "unfinished", *entry["scope"]]
+    return ", ".join(filter(None, [*words, entry["chosen"] and "of chosen candidates"]))
 
 
 def _gemm(document: Document) -> Gemm:

@@ -88,7 +88,7 @@ def row_reader(sheet: Sheet, schema: Schema) -> RowReader:
         return RowReader(gemm_reader(sheet, schema.default_dtype), _candidate_reader(sheet))
     family = schema.family
     _require(sheet, [*schema.problem, *family.knobs], "add it to the header")
-    problem_cells, knob_cells = sheet.cells(schema.problem), sheet.cells(family.knobs)
+    problem_cells, knob_cells = sheet.cells(schema.problem), sheet.cells([*family.knobs])
     problem = cache(lambda cells: tuple(map(_problem_value, schema.problem or (), cells)))
     candidate = cache(lambda cells: Candidate(family, tuple(map(value_of, cells))))
     return RowReader(

@@ -10,12 +10,13 @@ import zlib
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from tilecast.files.columns import GEMM_COLUMNS, ORIGIN_COLUMNS, TRIAL_COLUMNS, Schema
-from tilecast.files.tables import FORMAT_VERSION, read_tables
+from tilecast.files.columns import GEMM_COLUMNS, ORIGIN_COLUMNS, TRIAL_COLUMNS, gemm_reader
+from tilecast.files.tables import FORMAT_VERSION, open_table, origin_of
 from tilecast.hardware_models.errors import InvalidInputError, TilecastError
-from tilecast.kernels.candidate import Candidate, Family
+from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.family import Family
 from tilecast.kernels.gemm import Gemm
-from tilecast.kernels.trial import Trial
+from tilecast.kernels.trial import ATTEMPTED, Trial
 from tilecast.predictor.provenance import Provenance
 
 _GZIP_FORMAT = 31
@@ -30,7 +31,10 @@ class SweepTable:
         self._compressed = path.suffix.lower() == ".gz"
         self._knobs = list(dict.fromkeys(knob for family in families for knob in family.knobs))
         header = [*GEMM_COLUMNS, "kernel", *self._knobs, *TRIAL_COLUMNS, *ORIGIN_COLUMNS]
-        self._tried: dict[Gemm, set[Candidate]] = {}
+        self._tried: dict[Gemm, set[tuple[str, ...]]] = {}
+        names = [name.lower() for name in header]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise InvalidInputError(f"a table has a column {repeated[0]} already; rename that knob")
         try:
             if path.is_file() and path.stat().st_size:
                 self._resume(_csv([header]))
@@ -42,19 +46,21 @@ class SweepTable:
             ) from None
 
     def has(self, problem: Gemm, candidates: Collection[Candidate]) -> bool:
-        return problem in self._tried and self._tried[problem].issuperset(candidates)
+        return problem in self._tried and self._tried[problem].issuperset(
+            map(self._cells, candidates)
+        )
 
     def add(self, problem: Gemm, trials: Sequence[Trial]) -> None:
         sizes = [getattr(problem, name) for name in GEMM_COLUMNS]
         rows = (
             [
                 *sizes,
-                trial.kernel,
-                *map(trial.config.get, self._knobs),
+                *self._cells(trial.candidate),
                 trial.time_us and f"{trial.time_us:.6g}",
                 *(trial.samples, trial.status, *self._provenance, FORMAT_VERSION),
             ]
-            for trial in sorted(trials, key=lambda trial: (trial.kernel, trial.candidate.values))
+            for trial in sorted(trials, key=_place)
+            if trial.status in ATTEMPTED
         )
         try:
             self._append(rows)
@@ -88,14 +94,30 @@ class SweepTable:
             [] if self._compressed else list(csv.reader([content[whole:].decode(errors="replace")]))
         )
         self._append([row for row in last if len(row) == header.count(b",") + 1 and row[-1]])
-        earlier = read_tables([self._path], Schema())
+        self._read_tried()
+
+    def _read_tried(self) -> None:
+        sheet = open_table(self._path)
+        problem, origin = gemm_reader(sheet, "bf16"), sheet.cells(ORIGIN_COLUMNS)
+        candidate, origins = sheet.cells(["kernel", *self._knobs]), set()
+        with sheet.reading() as rows:
+            for row in rows:
+                origins.add(origin(row))
+                self._tried.setdefault(problem(row), set()).add(candidate(row))
         try:
-            earlier.provenance.joined(self._provenance)
+            for cells in origins:
+                origin_of(cells).joined(self._provenance)
         except InvalidInputError as error:
             raise InvalidInputError(f"cannot add to {self._path}: {error}") from None
-        for source in (earlier.times, earlier.failures):
-            for problem, candidates in source.items():
-                self._tried.setdefault(problem, set()).update(candidates)
+
+    def _cells(self, candidate: Candidate) -> tuple[str, ...]:
+        config = candidate.config
+        return candidate.kernel, *(str(config.get(knob, "")) for knob in self._knobs)
+
+
+def _place(trial: Trial) -> tuple[object, ...]:
+    # A user's knob may have both numbers and words.
+    return trial.kernel, [(isinstance(value, str), value) for value in trial.candidate.values]
 
 
 def _csv(rows: Iterable[Sequence[object]]) -> bytes:

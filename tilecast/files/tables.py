@@ -13,6 +13,7 @@ from tilecast.files.kernel_tuner import cache_sheet, is_json
 from tilecast.files.sheets import Sheet, content_of, csv_sheet, number
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.trial import FAILURES, Status
 from tilecast.predictor.measurements import Measurements, Problem, Times
 from tilecast.predictor.provenance import Provenance
 
@@ -20,7 +21,8 @@ FORMAT_VERSION = 1
 
 _COMPLETED = {"", "timed", "measured", "ok", "success", "correct"}
 # These say nothing about whether the candidate can run.
-_INCONCLUSIVE = {"cut_off", "cutoff", "predicted", "timed_out", "timeout", "skipped"}
+_INCONCLUSIVE = {"cutoff", "predicted", "timeout", "skipped", Status.TIMED_OUT}
+_INCONCLUSIVE |= set(Status) - FAILURES - _COMPLETED
 
 
 def open_table(path: Path, columns: Sequence[str] = ("time_us",)) -> Sheet:
@@ -66,18 +68,9 @@ class _Reader:
             for row in rows:
                 if (cells := origin(row)) not in origins:
                     origins.add(cells)
-                    self._check_origin(*(cell.strip() for cell in cells))
+                    self.provenance = self.provenance.joined(origin_of(cells))
                 self._add(read.problem(row), read.candidate(row), *outcome(row))
         warn_of_repeats(sheet, schema, len(self.repeats) - earlier)
-
-    def _check_origin(self, *cells: str) -> None:
-        *provenance, version = cells
-        if version not in ("", str(FORMAT_VERSION), f"{FORMAT_VERSION}.0"):
-            raise InvalidInputError(
-                f"the table has format {version} and this tilecast reads {FORMAT_VERSION}; "
-                "upgrade tilecast"
-            )
-        self.provenance = self.provenance.joined(Provenance(*provenance))
 
     def _add(self, problem: Problem, candidate: Candidate, time: str, status: str) -> None:
         status = status and status.strip().lower().replace(" ", "_").replace("-", "_")
@@ -88,6 +81,17 @@ class _Reader:
                 self.failures[problem].add(candidate)
         elif self.times[problem].setdefault(candidate, time_us) is not time_us:
             self.repeats[problem, candidate].append(time_us)
+
+
+def origin_of(cells: Sequence[str]) -> Provenance:
+    """From a row's `ORIGIN_COLUMNS`."""
+    *provenance, version = (cell.strip() for cell in cells)
+    if version not in ("", str(FORMAT_VERSION), f"{FORMAT_VERSION}.0"):
+        raise InvalidInputError(
+            f"the table has format {version} and this tilecast reads {FORMAT_VERSION}; "
+            "upgrade tilecast"
+        )
+    return Provenance(*provenance)
 
 
 def _time(cell: str) -> float | None:

@@ -10,12 +10,11 @@ from dataclasses import dataclass, replace
 from tilecast.files.sweep_table import SweepTable
 from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning, UnavailableError
 from tilecast.hardware_models.paths import PathLike, user_path
-from tilecast.kernels.catalogue import families_for
 from tilecast.kernels.gemm import Gemm
 from tilecast.kernels.trial import Trial
-from tilecast.predictor.solution import Solution
+from tilecast.ledger import unbuildable_family
+from tilecast.request import Request
 from tilecast.results import TuningError
-from tilecast.search import Search, unbuildable_family
 from tilecast.selector import Selector
 
 # Checking and sampling a candidate take about this long, beyond its own launches.
@@ -48,21 +47,25 @@ def sweep(
 ) -> SweepProgress:
     """Times every candidate on each problem, and adds the rows to the table `output`.
 
-    `selector` comes from `Selector.for_device`; its store is neither read nor written. The
+    `selector` comes from `Selector.for_device`; its store keeps only the crashes. The
     table is saved after each problem, and problems that it has already are passed over. No
     problem is started that is expected to end after `budget_s` seconds.
     """
     started = time.monotonic()
     if budget_s is not None and not budget_s > 0:
         raise InvalidInputError(f"the budget is {budget_s!r} seconds; give more than 0")
-    _, records = selector._device()
+    records, offers, scope = selector._device().records, selector._offers, selector._scope()
     # A table has no alpha, which costs a kernel nothing.
     wanted = dict.fromkeys(replace(selector._gemm(problem), alpha=1.0) for problem in problems)
     path = user_path(output, "the output")
-    table = SweepTable(path, families_for(selector.hardware), records.provenance)
+    table = SweepTable(path, offers.families, records.provenance)
     work = {}
     for problem in wanted:
-        ranked = [each for each in selector._applicable(problem) if not _last_resort(each)]
+        ranked = [
+            each
+            for each in offers.ranked(problem)
+            if each.source != "last_resort" and scope.allows(each.candidate, problem)
+        ]
         if not table.has(problem, [each.candidate for each in ranked]):
             work[problem] = sum((each.predicted_us or 0) + _OVERHEAD_US for each in ranked) or 1
 
@@ -85,23 +88,27 @@ def sweep(
     return replace(state, elapsed_s=time.monotonic() - started)
 
 
-def _last_resort(solution: Solution) -> bool:
-    return solution.candidate.family.last_resort
-
-
 def _sweep_one(selector: Selector, problem: Gemm, table: SweepTable) -> float | None:
     """The seconds spent measuring, or None if the problem had to be passed over."""
-    runtime, _ = selector._device()
+    request = Request(None, "full", selector._scope(), uses_store=False)
     try:
         with selector._device_lock:
-            result = Search(runtime, problem, selector._applicable(problem)).full()
+            result = selector._device().measure(problem, selector._offers, request)
     except (InvalidInputError, TuningError) as error:
         _require_toolchain(getattr(error, "trials", ()))
-        warnings.warn(f"passing over {problem}: {error}", TilecastWarning, stacklevel=1)
+        _pass_over(problem, error)
         return None
     _require_toolchain(result.trials)
+    # Such rows would be trained on, and never taken again.
+    if result.busy or result.source != "measured" or any(t.temporary for t in result.trials):
+        _pass_over(problem, result.incomplete or "the GPU was busy")
+        return None
     table.add(problem, result.trials)
     return result.measure_s
+
+
+def _pass_over(problem: Gemm, cause: object) -> None:
+    warnings.warn(f"passing over {problem}: {cause}", TilecastWarning, stacklevel=1)
 
 
 def _require_toolchain(trials: Iterable[Trial]) -> None:

@@ -26,8 +26,8 @@ from tilecast.predictor.model import ANALYTICAL, Model
 from tilecast.predictor.rankers import require_analytical
 from tilecast.predictor.suitability import ModelChoice, chosen_model
 from tilecast.refinement import ModelShelf, refine
-from tilecast.store import Store
-from tilecast.stored_trials import newest_conditions, stored_measurements
+from tilecast.settings import Settings
+from tilecast.store.stored_trials import newest_conditions, stored_measurements
 
 
 @dataclass(frozen=True)
@@ -101,10 +101,10 @@ def _stored(folder: PathLike, hardware: Hardware) -> tuple[Measurements, ModelSh
     path = user_path(folder, "the store")
     if not path.exists():
         raise InvalidInputError(f"there is no store {path}; tune something into it first")
-    with closing(Store(path)) as store:
+    with closing(Settings.from_environment().open_store(path)) as store:
         if conditions := newest_conditions(store, hardware):
             return stored_measurements(store, conditions), ModelShelf(path, conditions)
-        if others := store.winners():
+        if others := store.entries():
             raise InvalidInputError(
                 f"the store {path} has no trials on {hardware.name}, and its latest are on "
                 f"{others[0].key.device}; give that as --hardware"

@@ -2,21 +2,20 @@ import json
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 from tests.scripted import ScriptedRuntime, ranked
 from tilecast import Gemm, InvalidInputError, TilecastWarning
-from tilecast.bench.runtime import Failure
-from tilecast.frozen import read_frozen, write_frozen
+from tilecast.bench.failures import Failure
 from tilecast.kernels.trial import Status
 from tilecast.kernels.triton_families import TritonTiled
-from tilecast.store import FILE_NAME, Store
+from tilecast.store.folder import Store
+from tilecast.store.frozen import write_frozen
+from tilecast.store.schema import FILE_NAME
 
 PROBLEM = Gemm(512, 512, 2048, "bf16")
 RANKED = ranked(PROBLEM)
-FORMATS = Path(__file__).parent / "formats"
 
 
 def device(best=2, **setup):
@@ -36,7 +35,7 @@ def store(tmp_path):
 
 @pytest.fixture
 def frozen(store, tmp_path):
-    write_frozen(tmp_path / "frozen.json", Store(store).winners())
+    write_frozen(tmp_path / "frozen.json", Store(store).entries())
     return tmp_path / "frozen.json"
 
 
@@ -125,27 +124,8 @@ def test_a_result_from_another_process_is_found_despite_a_cached_prediction(tmp_
 def test_a_warm_hit_asks_no_database(store, monkeypatch):
     selector = device().selector(store=store)
     selector.tune(PROBLEM)
-    monkeypatch.setattr(Store, "winners", None)
+    monkeypatch.setattr(Store, "entries", None)
     assert selector.tune(PROBLEM).source == "stored"
-
-
-def test_processes_that_start_a_store_together_lose_nothing(python, tmp_path):
-    program = """
-import multiprocessing, sys
-from tests.scripted import ScriptedRuntime
-from tilecast import Gemm
-
-def tune(first):
-    selector = ScriptedRuntime().selector(store=sys.argv[1])
-    for m in range(first, first + 10):
-        selector.tune(Gemm(m, 64, 64))
-
-with multiprocessing.get_context("fork").Pool(6) as pool:
-    pool.map(tune, range(1, 60, 10))
-"""
-    done = python("-c", program, tmp_path)
-    assert (done.returncode, done.stderr) == (0, "")
-    assert len(Store(tmp_path).winners()) == 60
 
 
 def test_a_damaged_store_is_set_aside_and_tuning_goes_on(tmp_path):
@@ -168,7 +148,7 @@ def test_an_unwritable_store_warns_and_keeps_the_result_in_memory(tmp_path):
 def test_a_store_that_cannot_be_written_is_still_read(store):
     selector, other = device().selector(store=store), Gemm(64, 64, 64)
     selector.find_best_solution(other)
-    selector._records._store._disk.execute("PRAGMA query_only = ON")
+    selector._tuner.records._store.database._disk.execute("PRAGMA query_only = ON")
     with pytest.warns(TilecastWarning, match="readonly"):
         selector.tune(other)
     assert [selector.tune(each).source for each in (PROBLEM, other)] == ["stored", "stored"]
@@ -203,7 +183,7 @@ def test_a_frozen_pick_outlives_the_compiler_but_its_time_does_not(frozen):
 
 def test_a_stale_frozen_pick_must_build_and_settles_no_full_search(tmp_path):
     device().selector(store=tmp_path).tune(PROBLEM, mode="full")
-    write_frozen(frozen := tmp_path / "frozen.json", Store(tmp_path).winners())
+    write_frozen(frozen := tmp_path / "frozen.json", Store(tmp_path).entries())
     assert device().selector(frozen=frozen).tune(PROBLEM, mode="full").source == "stored"
     newer = device(compiler="compiler 2")
     assert newer.selector(frozen=frozen).tune(PROBLEM, mode="full").source == "measured"
@@ -221,14 +201,14 @@ def test_a_frozen_file_for_another_device_warns(frozen):
 
 def test_a_winner_among_chosen_candidates_is_not_frozen_over_the_real_one(store, frozen):
     device().selector(store=store, candidates=RANKED[50:53]).tune(PROBLEM)
-    write_frozen(frozen, Store(store).winners())
+    write_frozen(frozen, Store(store).entries())
     assert device().selector(frozen=frozen).find_best_solution(PROBLEM).candidate == RANKED[2]
 
 
 def test_freezing_never_replaces_a_newer_entry(store, frozen):
     before = frozen.read_bytes()
     query(store, "UPDATE searches SET created_utc = '2001-01-01T00:00:00Z'")
-    write_frozen(frozen, Store(store).winners())
+    write_frozen(frozen, Store(store).entries())
     assert frozen.read_bytes() == before
 
 
@@ -249,17 +229,17 @@ def test_what_is_no_path_is_refused(options):
 
 def test_freezing_is_repeatable_and_keeps_other_entries(frozen, store, tmp_path):
     before = frozen.read_bytes()
-    write_frozen(frozen, Store(store).winners())
+    write_frozen(frozen, Store(store).entries())
     assert frozen.read_bytes() == before
     device().selector(store=tmp_path / "other").tune(Gemm(64, 64, 64))
-    assert write_frozen(frozen, Store(tmp_path / "other").winners()) == 2
+    assert write_frozen(frozen, Store(tmp_path / "other").entries()) == 2
 
 
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
         (lambda document: [document], "not a frozen file"),
-        (lambda document: document | {"format_version": 2}, "has format 2"),
+        (lambda document: document | {"format_version": 3}, "has format 3"),
         (lambda document: document | {"entries": [7]}, "entry 1 has no valid problem"),
         (lambda d: d | {"entries": [d["entries"][0] | {"time_us": -1}]}, "no valid time_us"),
         (lambda d: d | {"entries": [d["entries"][0] | {"config": {"a": []}}]}, "no valid config"),
@@ -268,16 +248,5 @@ def test_freezing_is_repeatable_and_keeps_other_entries(frozen, store, tmp_path)
 def test_a_broken_frozen_file_is_named_and_never_overwritten(frozen, store, edit, message):
     frozen.write_text(text := json.dumps(edit(json.loads(frozen.read_text()))))
     with pytest.raises(InvalidInputError, match=message):
-        write_frozen(frozen, Store(store).winners())
+        write_frozen(frozen, Store(store).entries())
     assert frozen.read_text() == text
-
-
-def test_format_1_files_open_whole(tmp_path):
-    with closing(sqlite3.connect(tmp_path / FILE_NAME)) as database:
-        database.executescript((FORMATS / "store-1.sql").read_text())
-    (winner,) = Store(tmp_path).winners()
-    assert winner.key.problem == "gemm 512x512x2048 bf16 NT batch=1 alpha=1 beta=0"
-    assert (winner.kernel, winner.time_us, winner.samples) == ("triton_tiled", 5.0, 11)
-    assert read_frozen(FORMATS / "frozen-1.json") == [winner]
-    served = device().selector(frozen=FORMATS / "frozen-1.json").find_best_solution(PROBLEM)
-    assert (served.source, served.config) == ("frozen", winner.config)

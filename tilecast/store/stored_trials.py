@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import statistics
 from collections import defaultdict
 from functools import cache
@@ -14,9 +13,9 @@ from tilecast.kernels.catalogue import candidate_from
 from tilecast.kernels.gemm import Gemm
 from tilecast.predictor.measurements import Measurements
 from tilecast.predictor.provenance import Provenance
-from tilecast.store import Conditions, Store, stored_config
-
-_PROBLEM_KEY = re.compile(r"gemm (\d+)x(\d+)x(\d+) (\w+) (\w+) batch=(\d+) alpha=\S+ beta=(\S+)")
+from tilecast.store.entries import Conditions, standing, stored_config
+from tilecast.store.folder import Store
+from tilecast.store.keys import PROBLEM_KEY
 
 
 def stored_measurements(store: Store, conditions: Conditions) -> Measurements:
@@ -35,7 +34,8 @@ def stored_measurements(store: Store, conditions: Conditions) -> Measurements:
 
 def provenance_of(conditions: Conditions) -> Provenance:
     device, _, compiler, timing, kernels = conditions
-    return Provenance(device, compiler, timing, kernels)
+    # Builds of one version differ too little for a model to care.
+    return Provenance(device, compiler.partition(";")[0], timing, kernels)
 
 
 def newest_conditions(store: Store, hardware: Hardware) -> Conditions | None:
@@ -45,14 +45,16 @@ def newest_conditions(store: Store, hardware: Hardware) -> Conditions | None:
         whole = conditions.compute_units == hardware.limits.compute_units
         return whole and provenance_of(conditions).is_from(hardware)
 
-    return next(filter(describes, (winner.key.conditions for winner in store.winners())), None)
+    return next(
+        filter(describes, (each.key.conditions for each in standing(store.entries()))), None
+    )
 
 
 def _problem(key: str) -> Gemm | None:
     """None for a row that was edited into nonsense. The same goes for `_candidate`."""
-    if not (match := _PROBLEM_KEY.fullmatch(str(key))):
+    if not (match := PROBLEM_KEY.fullmatch(str(key))):
         return None
-    m, n, k, dtype, layout, batch, beta = match.groups()
+    m, n, k, dtype, layout, batch, _, beta = match.groups()
     try:
         return Gemm(int(m), int(n), int(k), dtype, layout, int(batch), beta=float(beta != "0"))
     except InvalidInputError:
@@ -62,4 +64,5 @@ def _problem(key: str) -> Gemm | None:
 def _candidate(kernel: str, config: str) -> Candidate | None:
     if (knobs := stored_config(config)) is None:
         return None
-    return candidate_from(kernel, knobs) if min(knobs.values(), default=1) > 0 else None
+    sound = all(type(value) is int and value > 0 for value in knobs.values())
+    return candidate_from(kernel, knobs) if sound else None

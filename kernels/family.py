@@ -1,0 +1,141 @@
+"""The protocol of a kernel family. tilecast's own families and its users' are written to it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from tilecast.hardware_models.hardware import Hardware
+from tilecast.kernels.gemm import Gemm
+
+if TYPE_CHECKING:
+    import ctypes
+
+    from tilecast.kernels.candidate import Candidate
+    from tilecast.kernels.launch import Launch
+    from tilecast.kernels.reference import Array
+
+Config = Mapping[str, Any]
+Call = Callable[[], object]
+# The knob that tilecast adds to a config when it builds the priming variant.
+PRIME = "prime"
+
+
+class Buffers(NamedTuple):
+    """The operands as the layout stores them, batch first, and the workspace as bytes.
+
+    They are numpy arrays on the CPU. On a GPU they have `address`, `shape`, `dtype` and
+    `__cuda_array_interface__`, and all work must go to `stream`.
+    """
+
+    a: Any
+    b: Any
+    c: Any
+    workspace: Any
+    stream: int = 0
+
+
+class Toolchain(Protocol):
+    """Compilers whose output is cached on disk."""
+
+    @property
+    def hardware(self) -> Hardware: ...
+
+    def c_library(self, source: str, defines: Sequence[str] = ()) -> ctypes.CDLL:
+        """Builds C source text for this machine. A define reads `NAME` or `NAME=value`."""
+
+    def triton(self, launches: Sequence[Launch]) -> Callable[[Buffers], Call]:
+        """Builds tilecast's own Triton kernels, and gives what binds them to buffers."""
+
+
+class Family:
+    """One kernel for a `Gemm`, and its knobs. Give it a `name`, `on_cpu` and a `launch`."""
+
+    name: str
+    on_cpu: bool
+    # Each knob's legal values: numbers, booleans or words. The first is the default.
+    knobs: Mapping[str, Sequence[Any]] = {}
+    # Offered after all others, and timed only when none of them works.
+    last_resort = False
+    # False if the same inputs can give other bits, as they do with atomic sums.
+    deterministic = True
+    # Whether the kernel searches for its own best method, given the knob `prime`.
+    can_prime = False
+    # With 32, it is kept from operands whose offsets would not fit.
+    index_bits = 64
+    # How many times the usual error its output may have.
+    tolerance = 1.0
+    # Whether the buffers come as PyTorch tensors, with the stream made current.
+    uses_torch = False
+
+    @property
+    def version(self) -> str:
+        """Changes whenever a stored time stops holding. By default, with the source file."""
+        from tilecast.kernels.family_checks import source_version
+
+        return source_version(self)
+
+    def why_not(self, config: Config, problem: Gemm, hardware: Hardware) -> str | None:
+        """The reason that it cannot run the problem, or None if it can."""
+        return None
+
+    def cost_us(self, config: Config, problem: Gemm, hardware: Hardware) -> float | None:
+        """A predicted time. A guided search times every candidate that has none."""
+        return None
+
+    def workspace_bytes(self, config: Config, problem: Gemm) -> int:
+        """The scratch memory that it needs, as far as that is known without compiling."""
+        return 0
+
+    def build(self, config: Config, problem: Gemm, tools: Toolchain) -> Any:
+        """Returns the `kernel` that the methods below are given. Builds run in threads."""
+        return config
+
+    def compiled_workspace_bytes(self, kernel: Any, config: Config, problem: Gemm) -> int:
+        """Override it where only the built kernel knows."""
+        return self.workspace_bytes(config, problem)
+
+    def launch(self, kernel: Any, problem: Gemm, buffers: Buffers) -> None:
+        """Computes into `buffers.c`. On a GPU it only enqueues, and must not wait."""
+        raise NotImplementedError(f"{self.name} has neither a launch nor a bind")
+
+    def bind(self, kernel: Any, problem: Gemm, buffers: Buffers) -> Call:
+        """The call that is timed. Override it to prepare arguments outside the timed span."""
+        return partial(self.launch, kernel, problem, buffers)
+
+    def reference(self, problem: Gemm, a: Array, b: Array, c: Array) -> Array:
+        """The right C, from numpy arrays shaped as in `Buffers`. `c` is the old one."""
+        from tilecast.kernels.reference import reference_result
+
+        return reference_result(problem, a, b, c)
+
+    def sweep(self, **settings: Any) -> list[Candidate]:
+        """The cross product of the knobs given as lists, with the last varying fastest.
+
+        A single value fixes a knob, and one that is left out keeps its default.
+        """
+        from tilecast.kernels.sweeps import swept
+
+        return swept(self, settings)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, Family) and type(other) is type(self) and other.name == self.name
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __repr__(self) -> str:
+        return f"<Family {getattr(self, 'name', type(self).__name__)}>"
+
+
+def overrides(family: Family, method: str) -> bool:
+    return getattr(type(family), method) is not getattr(Family, method)
+
+
+def describe_error(error: BaseException) -> str:
+    """One line. A compiler's message ends with its cause."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[-1]}" if lines else type(error).__name__

@@ -1,0 +1,116 @@
+"""What a user's family must satisfy before it joins a selector."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import numpy as np
+
+from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.kernels.family import PRIME, Family, describe_error, overrides
+from tilecast.kernels.gemm import Gemm, operand_shapes
+from tilecast.kernels.reference import tolerance_for
+
+# These end up in ids, patterns and tables, whose separators they must not hold.
+_WORD = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+-]*")
+_PROBE = Gemm(32, 32, 32, "fp32")
+
+
+def check_family(family: object) -> None:
+    if not isinstance(family, Family):
+        raise InvalidInputError(f"{family!r} is no family; give an instance of a Family subclass")
+    if fault := _fault(family):
+        raise InvalidInputError(f"the family {type(family).__name__} {fault}")
+
+
+def _fault(family: Family) -> str | None:
+    if not _is_word(getattr(family, "name", None)):
+        return "needs a name of letters, digits and underscores"
+    if not isinstance(getattr(family, "on_cpu", None), bool):
+        return "must say where it runs; set on_cpu to True or False"
+    if not (overrides(family, "launch") or overrides(family, "bind")):
+        return "cannot run; give it a launch method"
+    if not isinstance(family.knobs, Mapping):
+        return "must map each knob's name to its values, as in knobs = {'rows': (16, 32)}"
+    for knob, values in family.knobs.items():
+        if knob == PRIME:
+            return f"has the reserved knob {PRIME}; set can_prime in its place"
+        if not _is_word(knob) or isinstance(values, str) or not isinstance(values, Sequence):
+            return f"must give the knob {knob!r} a plain name and a list of values"
+        if not values or not all(map(_is_value, values)):
+            return f"must give {knob} at least one value, and only numbers, booleans or words"
+    return None
+
+
+def _is_word(text: object) -> bool:
+    return isinstance(text, str) and bool(_WORD.fullmatch(text))
+
+
+def _is_value(value: object) -> bool:
+    return _is_word(value) or (isinstance(value, int | float) and math.isfinite(value))
+
+
+def require_one_operation(families: Sequence[Family]) -> None:
+    """Each is checked against its own reference, so two that disagree could both pass."""
+    if len({type(family).reference for family in families}) < 2:
+        return
+    noise = np.random.default_rng(0)
+    operands = [noise.uniform(-1, 1, shape) for shape in operand_shapes(_PROBE).values()]
+    first, *others = families
+    expected = expected_result(first, _PROBE, *operands)
+    for other in others:
+        if tolerance_for(_PROBE).count_wrong(expected_result(other, _PROBE, *operands), expected):
+            raise InvalidInputError(
+                f"the references of {first.name} and {other.name} differ, so they cannot stand in "
+                "for each other; give each a selector of its own, with candidates="
+            )
+
+
+def expected_result(family: Family, problem: Gemm, *operands: Any) -> Any:
+    shape = operand_shapes(problem)["c"]
+    try:
+        result = family.reference(problem, *(each.astype(np.float64) for each in operands))
+        return np.asarray(result, np.float64).reshape(shape)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise InvalidInputError(
+            f"the reference of {family.name} gives no array of shape {shape} for {problem}: "
+            f"{describe_error(error)}"
+        ) from error
+
+
+def source_version(family: Family) -> str:
+    """A digest of the files that define it, and of its plain attributes."""
+    digest = hashlib.sha256()
+    for kind in type(family).__mro__:
+        if kind is not Family and issubclass(kind, Family):
+            digest.update(_source(kind))
+    for name, value in sorted(vars(family).items()):
+        if not name.startswith("_") and isinstance(value, int | float | str):
+            digest.update(f"{name}={value!r}".encode())
+    return digest.hexdigest()[:12]
+
+
+def _source(kind: type) -> bytes:
+    try:
+        return Path(inspect.getfile(kind)).read_bytes()
+    except (OSError, TypeError):
+        # Typed at a prompt, so its bytecode is all that there is.
+        methods = (each for each in vars(kind).values() if inspect.isfunction(each))
+        return b"".join(_bytecode(method.__code__) for method in methods)
+
+
+def _bytecode(code: CodeType) -> bytes:
+    constants = (
+        _bytecode(each) if isinstance(each, CodeType) else repr(each).encode()
+        for each in code.co_consts
+    )
+    return b"".join([code.co_code, " ".join(code.co_names).encode(), *constants])

@@ -1,0 +1,236 @@
+"""Every candidate is accounted for, and a narrow search never answers for a wider one."""
+
+import logging
+from collections import Counter
+
+import pytest
+
+from tests.families import Plain
+from tests.operands import operands
+from tests.scripted import ScriptedRuntime, attempted, ranked
+from tilecast import Filters, Gemm, InvalidInputError, Selector, TilecastWarning, TuningError
+from tilecast.bench.failures import Failure
+from tilecast.kernels.trial import Status
+from tilecast.kernels.triton_families import TritonNaive
+
+PROBLEM = Gemm(32, 512, 8192, "bf16")
+*TILED, NAIVE = ranked(PROBLEM)
+UNSPLIT = [each for each in TILED if each.config["split_k"] == 1]
+QUIET = Filters(warn_of_shortfall=False)
+
+
+def device():
+    """The model's order is the true one, and its first picks need workspace."""
+    return ScriptedRuntime(time={each: 10.0 + at for at, each in enumerate([*TILED, NAIVE])}.get)
+
+
+def statuses(result):
+    return Counter(trial.status for trial in result.trials)
+
+
+def test_every_candidate_has_one_trial_ranked_first_and_then_in_the_models_order():
+    runtime = ScriptedRuntime(time={TILED[0]: 9.0, TILED[3]: 8.0}.get)
+    runtime.compiles = {TILED[2]: Failure(Status.COMPILE_FAILED, "no luck")}.get
+    allowed = [*TILED[:5], NAIVE]
+    result = runtime.selector(filters=Filters(TILED[1])).tune(PROBLEM, k=2, only=allowed)
+    assert [(t.candidate, t.status, t.rank) for t in result.trials] == [
+        (TILED[3], "timed", 0),
+        (TILED[0], "timed", 1),
+        (TILED[1], "barred", None),
+        (TILED[2], "compile_failed", None),
+        (TILED[4], "not_shortlisted", None),
+        *((each, "filtered", None) for each in TILED[5:]),
+        (NAIVE, "last_resort_not_needed", None),
+    ]
+    assert all(bool(t.reason) != bool(t.time_us) for t in result.trials)
+    timed, failed = result.trials[0], result.trials[3]
+    assert timed.workspace_bytes == timed.estimated_workspace_bytes > 0
+    assert (failed.workspace_bytes, failed.converged, failed.strategy) == (None, None, "contenders")
+
+
+def test_an_empty_allow_list_allows_all_and_a_stray_entry_adds_nothing():
+    assert "filtered" not in statuses(device().selector().tune(PROBLEM, only=[]))
+    result = device().selector().tune(PROBLEM, only=["absent", "triton_tiled:split_k=1"])
+    assert [trial.candidate for trial in attempted(result)][:5] == UNSPLIT[:5]
+    assert statuses(result)["filtered"] == len(TILED) + 1 - len(UNSPLIT)
+
+
+def test_when_the_filters_leave_nothing_the_error_has_every_trial():
+    with pytest.raises(TuningError, match=f"{len(TILED) + 1} filtered") as raised:
+        device().selector().tune(PROBLEM, only="absent")
+    assert len(raised.value.trials) == len(TILED) + 1
+
+
+@pytest.mark.parametrize("exclude", ["workspace>0", [f"*:split_k={n}" for n in (2, 4, 8, 16)]])
+def test_standing_exclusions_hold_for_every_call_and_take_no_place(exclude):
+    selector = device().selector(filters=Filters(exclude))
+    assert [each.candidate for each in selector.find_top_solutions(PROBLEM)] == UNSPLIT[:5]
+    for refresh in (False, True):
+        result = selector.tune(PROBLEM, refresh=refresh)
+        assert statuses(result)["barred"] == len(TILED) - len(UNSPLIT)
+        assert (result.winner.candidate, result.incomplete) == (UNSPLIT[0], None)
+    assert next(e for e in selector.explain(PROBLEM) if e.candidate == TILED[0]).conditions[
+        "filters"
+    ]
+
+
+def test_a_family_that_is_switched_off_is_passed_over_even_in_the_store(tmp_path):
+    device().selector(store=tmp_path).tune(PROBLEM)
+    selector = device().selector(store=tmp_path, filters=Filters(disable=["triton_tiled", "fft"]))
+    assert selector.find_best_solution(PROBLEM).candidate == NAIVE
+    assert statuses(selector.tune(PROBLEM)) == {"timed": 1, "barred": len(TILED)}
+
+
+def test_kernels_that_are_not_deterministic_are_excluded_on_request():
+    class Atomic(Plain):
+        on_cpu, deterministic = False, False
+
+    def tuned(**options):
+        runtime = ScriptedRuntime(time=lambda each: 1.0 if each.kernel == "plain" else 9.0)
+        return runtime.selector(families=[Atomic()], **options).tune(PROBLEM)
+
+    assert tuned().winner.kernel == "plain"
+    trials = tuned(filters=Filters(deterministic=True)).trials
+    assert {t.reason for t in trials if t.kernel == "plain"} == {"not deterministic"}
+
+
+def test_the_environment_gives_way_to_arguments(monkeypatch):
+    monkeypatch.setenv("TILECAST_EXCLUDE", "workspace>0 triton_naive")
+    monkeypatch.setenv("TILECAST_TIMING", "fixed,runs=3")
+    best = device().selector().tune(PROBLEM).trials[0]
+    assert (best.candidate, best.samples) == (UNSPLIT[0], 3)
+    best = device().selector(filters=Filters(), timing="quick").tune(PROBLEM).trials[0]
+    assert (best.candidate, best.samples) == (TILED[0], 7)
+
+
+def test_lifting_a_filter_does_not_hit_a_ranking_that_never_saw_the_kernel(tmp_path):
+    selector = device().selector(store=tmp_path)
+    assert selector.tune(PROBLEM, only=TILED[7]).winner.candidate == TILED[7]
+    assert selector.tune(PROBLEM, only=TILED[7]).source == "stored"
+    assert selector.find_best_solution(PROBLEM).source == "predicted"
+    lifted = selector.tune(PROBLEM)
+    assert (lifted.source, lifted.winner.candidate) == ("measured", TILED[0])
+    assert lifted.miss == f"the stored search was limited by only {TILED[7].id}"
+
+
+def test_a_filter_that_kept_nothing_out_limits_nothing(tmp_path):
+    idle = Filters("absent", deterministic=True)
+    device().selector(store=tmp_path, filters=idle).tune(PROBLEM, workspace_limit="1GiB")
+    assert device().selector(store=tmp_path).tune(PROBLEM).source == "stored"
+
+
+def test_all_naive_kernels_are_timed_when_nothing_else_fits_and_none_otherwise():
+    naive = TritonNaive().sweep(block_m=(16, 32))
+    selector = ScriptedRuntime().selector(candidates=[*naive, TILED[0]], filters=QUIET)
+    assert statuses(selector.tune(PROBLEM, workspace_limit=0)) == {"timed": 2, "over_workspace": 1}
+    assert statuses(selector.tune(PROBLEM)) == {"timed": 1, "last_resort_not_needed": 2}
+
+
+def test_with_the_option_off_naive_kernels_are_ordinary():
+    selector = device().selector(filters=Filters(naive_last=False))
+    assert statuses(selector.tune(PROBLEM, mode="full")) == {"timed": len(TILED) + 1}
+    times = [each.predicted_us for each in selector.find_all_solutions(PROBLEM)[1:]]
+    assert times == sorted(times)
+
+
+def test_a_search_short_of_workspace_serves_only_the_same_limit(tmp_path):
+    runtime = device()
+    selector = runtime.selector(store=tmp_path)
+    with pytest.warns(TilecastWarning, match="bytes of workspace and the limit is 0"):
+        short = selector.tune(PROBLEM, workspace_limit=0)
+    assert (short.winner.candidate, short.record) == (UNSPLIT[0], "written")
+    assert short.incomplete.startswith("workspace was short")
+    assert not any(each.workspace_bytes(PROBLEM) for each in runtime.built)
+    assert selector.tune(PROBLEM, workspace_limit=0).source == "stored"
+    roomy = selector.tune(PROBLEM, workspace_limit="1 GiB")
+    assert (roomy.source, roomy.winner.candidate) == ("measured", TILED[0])
+    assert selector.tune(PROBLEM, workspace_limit=0).winner.candidate == UNSPLIT[0]
+
+
+@pytest.mark.parametrize(("mode", "source"), [("guided", "measured"), ("full", "stored")])
+def test_the_reverse_order_never_exceeds_the_limit(mode, source):
+    runtime = device()
+    selector = runtime.selector(filters=QUIET)
+    selector.tune(PROBLEM, mode=mode)
+    assert selector.find_top_solutions(PROBLEM, 1, workspace_limit=0)[0].candidate == UNSPLIT[0]
+    selector.run(PROBLEM, workspace_limit=0)
+    selector.run(PROBLEM)
+    assert runtime.ran == [UNSPLIT[0], TILED[0]]
+    limited = selector.tune(PROBLEM, workspace_limit=0)
+    assert (limited.source, limited.winner.candidate) == (source, UNSPLIT[0])
+
+
+def test_an_option_marks_a_short_search_as_the_best_anyway():
+    selector = device().selector(
+        filters=Filters(warn_of_shortfall=False, best_despite_shortfall=True)
+    )
+    selector.tune(PROBLEM, workspace_limit=0)
+    assert selector.tune(PROBLEM).winner.candidate == UNSPLIT[0]
+
+
+def test_the_compiled_need_decides_and_not_the_estimate():
+    launched = set()
+
+    class Misjudged(Plain):
+        def workspace_bytes(self, config, problem):
+            return 9000 if config["delay_ms"] else 10
+
+        def compiled_workspace_bytes(self, kernel, config, problem):
+            return 10 if config["delay_ms"] else 9000
+
+        def launch(self, kernel, problem, buffers):
+            launched.add(buffers.workspace.size)
+            super().launch(kernel, problem, buffers)
+
+    problem, candidates = Gemm(8, 8, 8, "fp32"), Misjudged().sweep(delay_ms=(0, 2))
+    selector = Selector.for_device("cpu", candidates=candidates, filters=QUIET)
+    with pytest.raises(TuningError):
+        selector.run(problem, **operands(problem)[0], workspace_limit=10)
+    fits, over = selector.tune(problem, workspace_limit=10).trials
+    assert (over.status, over.estimated_workspace_bytes, over.workspace_bytes) == (
+        "over_workspace",
+        10,
+        9000,
+    )
+    assert over.reason == "needs 9,000 bytes of workspace and the limit is 10"
+    selector.run(problem, **operands(problem)[0], workspace_limit=10)
+    assert (fits.status, launched) == ("timed", {10})
+
+
+def test_compile_only_builds_the_top_k_and_launches_nothing():
+    runtime = ScriptedRuntime(checks=pytest.fail, time=pytest.fail)
+    runtime.compiles = {TILED[1]: Failure(Status.FINALISE_FAILED, "too large")}.get
+    selector = runtime.selector()
+    trials = selector.compile(PROBLEM, 3).trials
+    assert [t.candidate for t in trials if t.status == "compiled"] == [TILED[0], *TILED[2:4]]
+    assert (len(trials), selector.find_best_solution(PROBLEM).source) == (
+        len(TILED) + 1,
+        "predicted",
+    )
+
+
+def test_the_log_has_every_candidates_samples_and_the_winner(caplog):
+    with caplog.at_level(logging.DEBUG, "tilecast"):
+        device().selector().tune(PROBLEM, k=2)
+    first, *_, summary = caplog.messages
+    need = TILED[0].workspace_bytes(PROBLEM)
+    assert f"{TILED[0].id} kernel=triton_tiled status=timed workspace_bytes={need}" in first
+    assert f"samples_us={[10.0] * 11}" in first
+    assert summary.endswith(f"2 succeeded, 0 failed; winner {TILED[0].id} at 10 us")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"only": "a:b"},
+        {"only": [3]},
+        {"workspace_limit": -1},
+        {"workspace_limit": "lots"},
+        {"budget_s": 0},
+    ],
+)
+def test_bad_filters_are_refused_before_any_device_work(options):
+    runtime = device()
+    with pytest.raises(InvalidInputError, match=r"is no pattern|is no size|the budget is"):
+        runtime.selector().tune(PROBLEM, **options)
+    assert runtime.batches == []

@@ -1,0 +1,93 @@
+"""The commands that look after a store."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tilecast import InvalidInputError
+from tilecast.cli import text
+from tilecast.cli.options import AsJson, StoreFolder
+from tilecast.cli.output import emit
+from tilecast.hardware_models.paths import user_path
+from tilecast.settings import Settings
+from tilecast.store import upkeep
+from tilecast.store.entries import Outcome, latest, open_crashes
+from tilecast.store.frozen import fields_of, write_frozen
+
+if TYPE_CHECKING:
+    from tilecast.store.folder import Store
+
+app = typer.Typer(help="List, merge, freeze or clear the stored results.")
+
+
+@app.command("list")
+def list_store(store: StoreFolder = None, as_json: AsJson = False) -> None:
+    """List the latest winner for each problem and device, and the candidates that crashed."""
+    with _opened(store) as opened:
+        entries = opened.entries()
+    winners = [
+        fields_of(each)
+        | {"finished": (finished := each.outcome == Outcome.FINISHED)}
+        | {"best": finished and not each.scope}
+        for each in latest(entries)
+    ]
+    crashes = [
+        {"problem": each.key.problem, "device": each.key.device}
+        | {name: getattr(each.first, name) for name in ("kernel", "config", "status", "reason")}
+        for each in open_crashes(entries)
+    ]
+    document = {"store": str(opened.folder), "entries": winners, "crashes": crashes}
+    emit(document, text.stored, as_json)
+
+
+@app.command()
+def merge(
+    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Other stores.")],
+    store: StoreFolder = None,
+    as_json: AsJson = False,
+) -> None:
+    """Add other stores' results to this one. They are only read."""
+    with _opened(store) as opened:
+        added = sum(upkeep.merge(opened, user_path(source, "a source")) for source in sources)
+    document = {"store": str(opened.folder), "added": added}
+    emit(document, lambda _: f"{added} added to {opened.folder}", as_json)
+
+
+@app.command()
+def freeze(
+    output: Annotated[str, typer.Option("-o", "--output", metavar="FILE", help="A JSON file.")],
+    store: StoreFolder = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Drop the file's other entries.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write the winners to a file for `tune --frozen`, keeping the file's other entries."""
+    with _opened(store) as opened:
+        entries = opened.entries()
+    if not any(each.outcome == Outcome.FINISHED for each in latest(entries)):
+        raise InvalidInputError(
+            f"the store {opened.folder} has no results of a finished search; tune something first"
+        )
+    count = write_frozen(user_path(output, "the output"), entries, keep=not fresh)
+    emit({"path": output, "entries": count}, lambda _: f"{count} in {output}", as_json)
+
+
+@app.command()
+def clear(
+    store: StoreFolder = None,
+    crashes: Annotated[
+        bool, typer.Option("--crashes", help="Only forget the crashes, to try them again.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Remove every result and refined model. Frozen files are never touched."""
+    with _opened(store) as opened:
+        count = upkeep.pardon(opened) if crashes else upkeep.clear(opened)
+    document = {"store": str(opened.folder), "removed": count}
+    emit(document, lambda _: f"{count} removed from {opened.folder}", as_json)
+
+
+def _opened(folder: str | None) -> closing[Store]:
+    return closing(Settings.from_environment().open_store(folder))

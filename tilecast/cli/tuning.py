@@ -1,0 +1,191 @@
+"""The commands that rank, tune and compile one problem."""
+
+from __future__ import annotations
+
+import re
+import sys
+from typing import Annotated, Literal
+
+import typer
+
+from tilecast import Gemm, InvalidInputError, Selector, TuningError
+from tilecast.cli import documents, engine, options, text
+from tilecast.cli.options import AsJson, ModelFile, named_or_present, sizes
+from tilecast.cli.output import emit, working
+from tilecast.predictor.correction import SHORTLIST
+
+
+def rank(
+    context: typer.Context,
+    shape: options.Shape,
+    hardware: options.Described = None,
+    k: Annotated[int, typer.Option("-k", help="How many to list.")] = 5,
+    dtype: options.Dtype = None,
+    layout: options.Layout = "NT",
+    batch: options.Batch = 1,
+    alpha: options.Alpha = 1.0,
+    beta: options.Beta = 0.0,
+    cus: options.Cus = 0,
+    model: ModelFile = None,
+    family: engine.Families = None,
+    exclude: engine.Exclude = None,
+    disable: engine.Disable = None,
+    deterministic: engine.Deterministic = None,
+    workspace_limit: engine.WorkspaceLimit = None,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Show the model's terms and each rejection.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Rank the kernels for a problem, with no device."""
+    problem = Gemm(*sizes(shape, context.args), dtype, layout, batch, alpha, beta)
+    with working("Ranking"):
+        selector = Selector(
+            named_or_present(hardware),
+            cus=cus,
+            model=model,
+            families=engine.families(family),
+            filters=engine.filters(exclude=exclude, disable=disable, deterministic=deterministic),
+        )
+        top = selector.find_top_solutions(problem, k, workspace_limit)
+    emit(documents.ranking(selector, problem, top, explain), text.ranking, as_json)
+
+
+def tune(
+    context: typer.Context,
+    shape: options.Shape,
+    device: options.Device = "auto",
+    k: Annotated[
+        str,
+        typer.Option("-k", metavar="N|auto", help="How many to time; auto: all that could win."),
+    ] = "5",
+    mode: Annotated[str, typer.Option(help="guided, full or predict.")] = "guided",
+    dtype: options.Dtype = None,
+    layout: options.Layout = "NT",
+    batch: options.Batch = 1,
+    alpha: options.Alpha = 1.0,
+    beta: options.Beta = 0.0,
+    store: options.StoreFolder = None,
+    frozen: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="Frozen winners, under the store.")
+    ] = None,
+    refresh: Annotated[
+        bool, typer.Option("--refresh", help="Measure again, even if the store has an answer.")
+    ] = False,
+    budget: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Then stop; a later call carries on.")
+    ] = None,
+    hardware: options.Override = None,
+    cus: options.Cus = 0,
+    model: ModelFile = None,
+    refine: Annotated[
+        bool,
+        typer.Option(envvar="TILECAST_REFINE", help="Refit the model once enough trials are new."),
+    ] = True,
+    family: engine.Families = None,
+    only: engine.Only = None,
+    exclude: engine.Exclude = None,
+    disable: engine.Disable = None,
+    deterministic: engine.Deterministic = None,
+    naive_last: Annotated[bool, typer.Option(help="Time naive kernels only if need be.")] = True,
+    workspace_limit: engine.WorkspaceLimit = None,
+    warn_of_shortfall: Annotated[bool, typer.Option(help="When workspace is short.")] = True,
+    best_despite_shortfall: Annotated[
+        bool, typer.Option("--best-despite-shortfall", help="Store that winner for every caller.")
+    ] = False,
+    timing: engine.TimingRules = None,
+    priming: Annotated[
+        str, typer.Option(help="off; or prime, and if that fails: abort, or unprimed.")
+    ] = "off",
+    compile_only: Annotated[
+        bool, typer.Option("--compile-only", help="Fill the compile cache, and launch nothing.")
+    ] = False,
+    isolate: engine.Isolate = True,
+    compile_timeout: engine.CompileTimeout = None,
+    run_timeout: engine.RunTimeout = None,
+    log: engine.LogFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time the model's top k on a device, and keep the winner."""
+    problem, count = Gemm(*sizes(shape, context.args), dtype, layout, batch, alpha, beta), _count(k)
+    budget_s = None if budget is None else options.seconds("the budget", budget)
+    filters = engine.filters(
+        exclude=exclude,
+        disable=disable,
+        deterministic=deterministic,
+        naive_last=naive_last,
+        warn_of_shortfall=warn_of_shortfall,
+        best_despite_shortfall=best_despite_shortfall,
+    )
+    try:
+        with (
+            working(f"Tuning {problem}"),
+            engine.logging_to(log),
+            Selector.for_device(
+                *(device, store, frozen or None),
+                hardware=hardware,
+                cus=cus,
+                model=model,
+                families=engine.families(family),
+                filters=filters,
+                timing=timing,
+                isolate=engine.isolation(isolate, compile_timeout, run_timeout),
+            ) as selector,
+        ):
+            if compile_only:
+                most = sys.maxsize if mode == "full" else SHORTLIST if count == "auto" else count
+                built = selector.compile(problem, most, only=only, workspace_limit=workspace_limit)
+                document, render = documents.compilation(selector, built), text.compilation
+            else:
+                result = selector.tune(
+                    *(problem, count, mode),
+                    refresh=refresh,
+                    only=only,
+                    workspace_limit=workspace_limit,
+                    budget_s=budget_s,
+                    priming=priming,
+                )
+                document, render = documents.tuning(selector, result), text.tuning
+    except TuningError as error:
+        emit(documents.failure(error), text.failure, as_json)
+        raise
+    # A refit takes seconds, which a budget does not have.
+    may_refit = refine and model is None and budget is None
+    if may_refit and document.get("source") == "measured" and selector._refit_is_due():
+        with working("Refining the model on the store's trials"), selector:
+            document["refinement"] = documents.refinement(selector.refine())
+    emit(document, render, as_json)
+
+
+def compile_top(
+    context: typer.Context,
+    shape: options.Shape,
+    hardware: options.Described = None,
+    k: Annotated[int, typer.Option("-k", help="How many to build.")] = 5,
+    dtype: options.Dtype = None,
+    layout: options.Layout = "NT",
+    batch: options.Batch = 1,
+    alpha: options.Alpha = 1.0,
+    beta: options.Beta = 0.0,
+    cus: options.Cus = 0,
+    model: ModelFile = None,
+    only: engine.Only = None,
+    exclude: engine.Exclude = None,
+    workspace_limit: engine.WorkspaceLimit = None,
+    as_json: AsJson = False,
+) -> None:
+    """Build the top k for a GPU that need not be present, and launch nothing."""
+    problem = Gemm(*sizes(shape, context.args), dtype, layout, batch, alpha, beta)
+    with working(f"Compiling {problem}"):
+        filters = engine.filters(exclude=exclude)
+        selector = Selector(named_or_present(hardware), cus=cus, model=model, filters=filters)
+        built = selector.compile(problem, k, only=only, workspace_limit=workspace_limit)
+    emit(documents.compilation(selector, built), text.compilation, as_json)
+
+
+def _count(k: str) -> int | Literal["auto"]:
+    if k.strip().lower() == "auto":
+        return "auto"
+    if not re.fullmatch(r"\s*[-+]?[0-9]{1,99}\s*", k):
+        raise InvalidInputError(f"k is {k[:60]!r}; ask for a whole number of 1 or more, or auto")
+    return int(k)

@@ -1,0 +1,46 @@
+"""Compiling the best candidates, and launching nothing."""
+
+from __future__ import annotations
+
+import time
+
+from tilecast.bench.failures import Failure
+from tilecast.bench.runtime import Compiler
+from tilecast.filters import Scope
+from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.trial import Status, Trial
+from tilecast.ledger import Ledger, tally
+from tilecast.offers import Offers
+from tilecast.results import Compilation, TuningError
+
+
+def compile_top(
+    compiler: Compiler, problem: Gemm, offers: Offers, scope: Scope, k: int
+) -> Compilation:
+    """One that fails gives way to the next."""
+    started, ledger = time.perf_counter(), Ledger(problem, offers, scope)
+    tried: dict[Candidate, Trial] = {}
+    count = 0
+    for candidates in (ledger.ordinary, ledger.last_resorts):
+        waiting = [] if count else [each for each in candidates if scope.allows(each, problem)]
+        while waiting and count < k:
+            batch, waiting = waiting[: k - count], waiting[k - count :]
+            for candidate, outcome in compiler.build(problem, batch).items():
+                if isinstance(outcome, Failure):
+                    tried[candidate] = Trial(candidate, outcome.status, reason=outcome.reason)
+                    continue
+                binaries, need = compiler.binaries(problem, candidate), outcome.workspace_bytes
+                tried[candidate] = Trial(
+                    candidate, Status.COMPILED, workspace_bytes=need, binaries=binaries
+                )
+                count += 1
+    every = ledger.trials(tried, "the model ranks it too low", None, "off")
+    trials = tuple(sorted(every, key=lambda trial: trial.status is not Status.COMPILED))
+    if not count:
+        raise TuningError(
+            f"no candidate compiled for {problem} ({tally(trials)}); "
+            f"the first, {trials[0].id}: {trials[0].reason}",
+            trials,
+        )
+    return Compilation(problem, trials, time.perf_counter() - started)

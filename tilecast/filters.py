@@ -1,0 +1,188 @@
+"""Which candidates a caller will have: standing filters, and those of one call."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from numbers import Integral
+from typing import Any, NamedTuple
+
+from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.family import Family
+from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.trial import Status
+
+# `kernel`, or `kernel:knob=value,...` with any of its knobs, where `*` is any kernel.
+Pattern = str | Candidate | Family
+Patterns = Pattern | Iterable[Pattern]
+
+_PATTERN = re.compile(r"([^\s:=,<>]+)(?::([^\s:=,]+=[^\s:=,]+(?:,[^\s:=,]+=[^\s:=,]+)*))?")
+_OVER_WORKSPACE = "workspace>"
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
+_LONGEST_CLAUSE = 200
+
+
+@dataclass(frozen=True)
+class Filters:
+    """What a selector never offers, and what it does when workspace is short."""
+
+    # Patterns, or `workspace>SIZE`.
+    exclude: Patterns = ()
+    _: KW_ONLY
+    # The names of families to switch off.
+    disable: Patterns = ()
+    deterministic: bool = False
+    # If False, naive kernels are ordinary candidates.
+    naive_last: bool = True
+    warn_of_shortfall: bool = True
+    # Whether a search that passed over candidates for workspace still answers for every caller.
+    best_despite_shortfall: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("exclude", "disable"):
+            object.__setattr__(self, name, _texts(getattr(self, name)))
+        if stray := [name for name in _texts(self.disable) if not re.fullmatch(r"[\w.+-]+", name)]:
+            raise InvalidInputError(f"{stray[0]!r} is no family's name; exclude takes patterns")
+        Scope.standing(self)
+
+
+class Rule(NamedTuple):
+    # Part of the stored formats: the same words always keep out the same candidates.
+    clause: str
+    status: Status
+    # Why it keeps a candidate out, given the workspace that it needs if that is known.
+    objection: Callable[[Candidate, Callable[[], int | None]], str | None]
+
+
+class Scope:
+    """All the restrictions on one call."""
+
+    def __init__(self, rules: Sequence[Rule] = (), workspace_limit: int | None = None) -> None:
+        self.rules, self.workspace_limit = rules, workspace_limit
+        self.clauses = frozenset(rule.clause for rule in rules)
+
+    @classmethod
+    def standing(cls, filters: Filters) -> Scope:
+        if not isinstance(filters, Filters):
+            raise InvalidInputError(f"filters is {filters!r}; give a Filters")
+        rules = [_switched_off(name) for name in _texts(filters.disable)]
+        rules += [_DETERMINISTIC] if filters.deterministic else []
+        limits = []
+        for text in _texts(filters.exclude):
+            if text.startswith(_OVER_WORKSPACE):
+                limits.append(size_bytes(text.removeprefix(_OVER_WORKSPACE)))
+                rules.append(_within(limits[-1], Status.BARRED))
+            else:
+                rules.append(_excluded(text))
+        return cls(rules, min(limits, default=None))
+
+    def narrowed(self, only: Patterns | None, workspace_limit: int | str | None) -> Scope:
+        rules, limit = list(self.rules), self.workspace_limit
+        if allowed := _texts(() if only is None else only):
+            rules.append(_allowed(allowed))
+        if workspace_limit is not None:
+            size = size_bytes(workspace_limit)
+            rules.append(_within(size, Status.OVER_WORKSPACE))
+            limit = size if limit is None else min(limit, size)
+        return Scope(rules, limit)
+
+    def covers(self, clauses: Iterable[str]) -> bool:
+        """Whether a search under those clauses saw every candidate that this scope allows."""
+        return self.clauses.issuperset(clauses)
+
+    def objection(
+        self, candidate: Candidate, problem: Gemm, need: int | None = None
+    ) -> tuple[Rule, str] | None:
+        def workspace() -> int | None:
+            return candidate.workspace_bytes(problem) if need is None else need
+
+        for rule in self.rules:
+            if reason := rule.objection(candidate, workspace):
+                return rule, reason
+        return None
+
+    def allows(self, candidate: Candidate, problem: Gemm, need: int | None = None) -> bool:
+        return not self.rules or self.objection(candidate, problem, need) is None
+
+
+def workspace_clause(limit: int) -> str:
+    return f"workspace<={limit}"
+
+
+def size_bytes(size: Any) -> int:
+    """A number of bytes, or text such as 64MiB. Every unit is a power of 1,024."""
+    if isinstance(size, Integral) and not isinstance(size, bool) and int(size) >= 0:
+        return int(size)
+    pattern = r"([0-9]{1,20}(?:\.[0-9]{1,20})?) *([kmgt]?)(?:i?b)?"
+    if not (isinstance(size, str) and (match := re.fullmatch(pattern, size.strip().lower()))):
+        raise InvalidInputError(f"{size!r} is no size; give a number of bytes, or such as 64MiB")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def _texts(patterns: Any) -> tuple[str, ...]:
+    single = isinstance(patterns, str) or not isinstance(patterns, Iterable)
+    texts = []
+    for each in [patterns] if single else patterns:
+        text = each.name if isinstance(each, Family) else getattr(each, "id", each)
+        if not isinstance(text, str):
+            raise InvalidInputError(f"{each!r} is no pattern; give a kernel's name, or a candidate")
+        texts.append(text.strip())
+    return tuple(texts)
+
+
+def _matcher(text: str) -> Callable[[Candidate], bool]:
+    if not (match := _PATTERN.fullmatch(text)):
+        raise InvalidInputError(
+            f"{text[:60]!r} is no pattern; write a kernel's name, or such as triton_tiled:split_k=1"
+        )
+    kernel, settings = match[1], set(match[2].split(",")) if match[2] else set()
+    return lambda candidate: (
+        kernel in ("*", candidate.kernel)
+        and (
+            not settings
+            or settings <= {f"{knob}={value}" for knob, value in candidate.config.items()}
+        )
+    )
+
+
+def _excluded(text: str) -> Rule:
+    matches, reason = _matcher(text), f"excluded by {text}"
+    return Rule(f"exclude {text}", Status.BARRED, lambda c, _: reason if matches(c) else None)
+
+
+def _switched_off(name: str) -> Rule:
+    reason = "its family is switched off"
+    return Rule(f"exclude {name}", Status.BARRED, lambda c, _: reason if c.kernel == name else None)
+
+
+def _allowed(texts: Sequence[str]) -> Rule:
+    matchers, listed = [_matcher(text) for text in texts], " ".join(sorted(set(texts)))
+    if len(listed) > _LONGEST_CLAUSE:
+        listed = f"a list with the digest {hashlib.sha256(listed.encode()).hexdigest()[:16]}"
+
+    def objection(candidate: Candidate, _: object) -> str | None:
+        return None if any(each(candidate) for each in matchers) else "not on the allow-list"
+
+    return Rule(f"only {listed}", Status.FILTERED, objection)
+
+
+def _within(limit: int, status: Status) -> Rule:
+    def objection(_: Candidate, workspace: Callable[[], int | None]) -> str | None:
+        need = workspace() or 0
+        return (
+            f"needs {need:,} bytes of workspace and the limit is {limit:,}"
+            if need > limit
+            else None
+        )
+
+    return Rule(workspace_clause(limit), status, objection)
+
+
+_DETERMINISTIC = Rule(
+    "deterministic",
+    Status.BARRED,
+    lambda candidate, _: None if candidate.family.deterministic else "not deterministic",
+)

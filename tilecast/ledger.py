@@ -1,0 +1,112 @@
+"""One trial for every candidate, whatever became of it."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tilecast.filters import Scope, workspace_clause
+from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.tiled_family import TiledFamily
+from tilecast.kernels.trial import ATTEMPTED, FAILURES, Status, Trial
+from tilecast.offers import Offers
+
+_LOG = logging.getLogger("tilecast")
+_UNBUILT = (Status.COMPILE_FAILED, Status.FINALISE_FAILED)
+
+
+class Ledger:
+    """The applicable candidates of one problem, in the model's order, sorted by the filters."""
+
+    def __init__(self, problem: Gemm, offers: Offers, scope: Scope) -> None:
+        self.problem, self._scope = problem, scope
+        self.solutions = {solution.candidate: solution for solution in offers.ranked(problem)}
+        if not self.solutions:
+            raise InvalidInputError(f"no candidate applies to {problem}; `explain` says why")
+        self._kept_out: dict[Candidate, tuple[Status, str]] = {}
+        self._clauses = set()
+        for candidate in self.solutions if scope.rules else ():
+            rule, reason = scope.objection(candidate, problem) or (None, "")
+            # Against a call's limit it is the compiled need that decides, on the device.
+            if rule and rule.status is not Status.OVER_WORKSPACE:
+                self._kept_out[candidate] = rule.status, reason
+                self._clauses.add(rule.clause)
+        allowed = [candidate for candidate in self.solutions if candidate not in self._kept_out]
+        self.last_resorts = [each for each in allowed if offers.is_last_resort(each)]
+        self.ordinary = [each for each in allowed if not offers.is_last_resort(each)]
+
+    def allows(self, trial: Trial) -> bool:
+        candidate, need = trial.candidate, trial.workspace_bytes
+        return candidate in self.solutions and self._scope.allows(candidate, self.problem, need)
+
+    def clauses(self, short_of_workspace: bool) -> tuple[str, ...]:
+        """Those that kept some candidate out."""
+        limit = self._scope.workspace_limit
+        short = [workspace_clause(limit)] if short_of_workspace and limit is not None else []
+        return tuple(sorted({*self._clauses, *short}))
+
+    def trials(
+        self, tried: Mapping[Candidate, Trial], why_untried: str, strategy: str | None, priming: str
+    ) -> list[Trial]:
+        """In the model's order, and unranked."""
+        found = []
+        worked = any(t.time_us and c not in self.last_resorts for c, t in tried.items())
+        for candidate, solution in self.solutions.items():
+            facts = {
+                "predicted_us": solution.predicted_us,
+                "estimated_workspace_bytes": candidate.workspace_bytes(self.problem),
+                "strategy": strategy,
+                "priming": priming,
+            }
+            if priming != "off" and not candidate.family.can_prime:
+                facts["priming_reason"] = "not required"
+            if trial := tried.get(candidate):
+                found.append(replace(trial, **facts))  # type: ignore[arg-type]
+                continue
+            status, reason = self._kept_out.get(candidate, (Status.NOT_SHORTLISTED, why_untried))
+            if worked and solution.source == "last_resort" and candidate not in self._kept_out:
+                status, reason = Status.LAST_RESORT_NOT_NEEDED, "another kernel works"
+            found.append(Trial(candidate, status, reason=reason, **facts))  # type: ignore[arg-type]
+        return found
+
+
+def in_order(timed: Sequence[Trial], every: Sequence[Trial]) -> tuple[Trial, ...]:
+    """The ranked ones, then those that were cut off, and then the rest as they were."""
+    cut = sorted((t for t in every if t.status is Status.CUT_OFF), key=lambda t: t.time_us or 0)
+    ranked = (replace(trial, rank=rank) for rank, trial in enumerate([*timed, *cut]))
+    return (*ranked, *(trial for trial in every if not trial.time_us))
+
+
+def tally(trials: Sequence[Trial]) -> str:
+    counts = Counter(trial.status for trial in trials)
+    return ", ".join(f"{counts[status]} {status}" for status in Status if counts[status])
+
+
+def unbuildable_family(trials: Sequence[Trial]) -> Trial | None:
+    """A trial of a kernel of ours that built in no configuration: the toolchain is at fault."""
+    ours = [
+        t for t in trials if t.status in ATTEMPTED and isinstance(t.candidate.family, TiledFamily)
+    ]
+    built = {trial.kernel for trial in ours if trial.status not in _UNBUILT}
+    return next((trial for trial in ours if trial.kernel not in built), None)
+
+
+def log_trials(problem: Gemm, trials: Sequence[Trial]) -> None:
+    for trial in trials if _LOG.isEnabledFor(logging.DEBUG) else ():
+        _LOG.debug(
+            "%s: %s kernel=%s status=%s workspace_bytes=%s samples_us=%s reason=%s",
+            *(problem, trial.id, trial.kernel, trial.status, trial.workspace_bytes),
+            *(list(trial.samples_us), trial.reason),
+        )
+    best = trials[0]
+    _LOG.info(
+        "%s: %d succeeded, %d failed; %s",
+        problem,
+        sum(trial.time_us is not None for trial in trials),
+        sum(trial.status in FAILURES for trial in trials),
+        f"winner {best.id} at {best.time_us:.6g} us" if best.time_us else "no winner",
+    )

@@ -1,0 +1,42 @@
+"""The order of the trials that have a time."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilecast.hardware_models.errors import TilecastWarning
+from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.family import describe_error
+from tilecast.kernels.trial import Trial
+
+# A deployed winner is not worth replacing for less, which may well be noise.
+_INCUMBENT_MARGIN = 0.01
+
+
+def by_time(timed: Sequence[Trial], margin: float, incumbents: Sequence[Candidate]) -> list[Trial]:
+    """Fastest first. A tie for the lead goes to an incumbent, and then to the order given."""
+    ordered = sorted(timed, key=lambda trial: trial.time_us or 0)
+    if not ordered:
+        return []
+
+    def ties(share: float) -> dict[Candidate, Trial]:
+        most_us = (ordered[0].time_us or 0) * (1 + share)
+        return {trial.candidate: trial for trial in timed if (trial.time_us or 0) <= most_us}
+
+    holding = ties(max(margin, _INCUMBENT_MARGIN))
+    winner = [*(holding[each] for each in incumbents if each in holding), *ties(margin).values()][0]
+    return [winner, *(trial for trial in ordered if trial is not winner)]
+
+
+def by_key(key: Callable[[Trial], Any], timed: list[Trial]) -> list[Trial]:
+    """A key function can only reorder. If it raises, the order stays."""
+    try:
+        return sorted(timed, key=key)
+    except (Exception, SystemExit) as error:
+        message = f"rank_by raised {describe_error(error)}, so the trials are ranked by time"
+        logging.getLogger("tilecast").info(message, exc_info=True)
+        warnings.warn(message, TilecastWarning, stacklevel=1)
+        return timed

@@ -1,0 +1,43 @@
+"""What one call of `tune` asks for, checked before any work is done."""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import Any, NamedTuple
+
+from tilecast.bench.priming import checked_policy
+from tilecast.bench.timing import require_number
+from tilecast.filters import Scope
+from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.lookup import checked_k
+
+MODES = ("guided", "full", "predict")
+
+
+class Request(NamedTuple):
+    # None means as many as could win.
+    k: int | None
+    mode: str
+    scope: Scope
+    refresh: bool = False
+    # A reading of `time.monotonic`.
+    deadline: float = math.inf
+    priming: str = "off"
+    keep_binaries: bool = False
+    # A sweep neither carries on from the store nor adds to it.
+    uses_store: bool = True
+
+
+def checked_request(
+    k: Any, mode: str, scope: Scope, refresh: bool, budget_s: Any, priming: Any, keep_binaries: bool
+) -> Request:
+    count, deadline = None if k == "auto" else checked_k(k), math.inf
+    if mode not in MODES:
+        raise InvalidInputError(f"unknown mode {mode!r}; use one of {', '.join(MODES)}")
+    if refresh and mode == "predict":
+        raise InvalidInputError("predict mode measures nothing; refresh with guided or full")
+    if budget_s is not None:
+        require_number("the budget", budget_s, "of seconds above 0", lambda x: x > 0)
+        deadline = time.monotonic() + budget_s
+    return Request(count, mode, scope, refresh, deadline, checked_policy(priming), keep_binaries)

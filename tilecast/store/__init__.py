@@ -1,0 +1,1 @@
+"""Where results are kept: the database, shared folders and frozen files."""

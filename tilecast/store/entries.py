@@ -1,0 +1,130 @@
+"""What the store holds. Entries are only ever added, so any two stores can be merged."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+
+class Conditions(NamedTuple):
+    """Times that share all of this can be compared, and trained on together."""
+
+    device: str
+    compute_units: int
+    compiler: str
+    timing: str
+    kernels: str
+
+
+class Key(NamedTuple):
+    """A stored time is a hit only if all of this matches."""
+
+    problem: str
+    device: str
+    compute_units: int
+    # A digest of the candidates, where the caller chose them: a winner among a few must not
+    # answer for the whole catalogue.
+    chosen: str
+    compiler: str
+    timing: str
+    kernels: str
+
+    @property
+    def question(self) -> tuple[object, ...]:
+        """What was asked, leaving out what an upgrade changes."""
+        return self[:4]
+
+    @property
+    def conditions(self) -> Conditions:
+        return Conditions(*self[1:3], *self[4:])
+
+    @property
+    def versions(self) -> dict[str, str]:
+        return dict(entry.partition("@")[::2] for entry in str(self.kernels).split())
+
+
+class Outcome(StrEnum):
+    FINISHED = "finished"
+    # Time or memory ran out, or it was interrupted. A later search carries on from it.
+    UNFINISHED = "unfinished"
+    # Each of these has one row, for the candidate that it is about.
+    CRASHED = "crashed"
+    EVICTED = "evicted"
+    # The crashes before it, on its problem, are forgotten.
+    PARDONED = "pardoned"
+
+
+class Row(NamedTuple):
+    """One stored trial."""
+
+    kernel: str
+    config: dict[str, Any]
+    status: str
+    time_us: float | None
+    samples: int
+    reason: str | None = None
+    workspace_bytes: int | None = None
+    # JSON, which few readers need.
+    details: str | None = None
+
+
+class Entry(NamedTuple):
+    """One search, or one mishap, with its first row: a search's winner."""
+
+    key: Key
+    search: str
+    created_utc: str
+    first: Row
+    outcome: str = Outcome.FINISHED
+    # The restrictions that kept candidates out. It answers only for callers who have them too.
+    scope: tuple[str, ...] = ()
+    primed: bool = False
+    # Other work shared the device, so its times train nothing.
+    busy: bool = False
+    uid: str = ""
+
+
+def standing(newest_first: Iterable[Entry]) -> Iterator[Entry]:
+    """The searches whose winner has not failed since."""
+    fallen: list[tuple[object, ...]] = []
+    for entry in newest_first:
+        key, row = entry.key, entry.first
+        subject = (*key[:3], key.compiler, row.kernel, row.config)
+        if entry.outcome in (Outcome.CRASHED, Outcome.EVICTED):
+            fallen.append(subject)
+        elif entry.outcome != Outcome.PARDONED and row.time_us and subject not in fallen:
+            yield entry
+
+
+def open_crashes(newest_first: Iterable[Entry]) -> Iterator[Entry]:
+    pardoned = set()
+    for entry in newest_first:
+        if entry.outcome == Outcome.PARDONED:
+            pardoned.add(entry.key[:3])
+        elif entry.outcome == Outcome.CRASHED and entry.key[:3] not in pardoned:
+            yield entry
+
+
+def latest(newest_first: Iterable[Entry]) -> list[Entry]:
+    """The answer to each question, in a fixed order. A finished search goes before any other."""
+    answers: dict[tuple[object, ...], Entry] = {}
+    for entry in sorted(standing(newest_first), key=lambda e: e.outcome != Outcome.FINISHED):
+        answers.setdefault((entry.key.question, entry.scope), entry)
+    return sorted(answers.values(), key=lambda entry: (entry.key, entry.scope))
+
+
+def is_config(config: object) -> bool:
+    return isinstance(config, dict) and all(
+        type(v) in (int, float, bool, str) for v in config.values()
+    )
+
+
+def stored_config(text: Any) -> dict[str, Any] | None:
+    """None for one that was edited into nonsense."""
+    try:
+        config: dict[str, Any] = json.loads(text)
+    except (ValueError, TypeError, RecursionError):
+        return None
+    return config if is_config(config) else None

@@ -1,0 +1,110 @@
+"""A store folder: searches, their trials, and the mishaps of candidates."""
+
+from __future__ import annotations
+
+import math
+import os
+import sqlite3
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.store import transfer
+from tilecast.store.database import Database
+from tilecast.store.entries import Conditions, Entry, Key, Row, stored_config
+from tilecast.store.schema import FILE_NAME
+from tilecast.store.sharing import SharedFolder, is_shared
+
+_ROW = ", ".join(Row._fields)
+_ENTRIES = f"""
+    SELECT {", ".join(transfer.SEARCH_COLUMNS)}, {_ROW}
+    FROM searches JOIN trials ON search_id = id AND place = 0
+    WHERE {{}} ORDER BY created_utc DESC, id DESC"""
+_ROWS = f"SELECT {_ROW} FROM searches JOIN trials ON search_id = id WHERE uid = ? ORDER BY place"
+_ON_DEVICE = "problem = ? AND device = ? AND compute_units = ?"
+_MEASURED = """device = ? AND compute_units = ? AND compiler = ? AND timing = ? AND kernels = ?
+    AND outcome IN ('finished', 'unfinished') AND NOT busy"""
+_TIMED_TRIALS = f"""
+    SELECT problem, kernel, config, time_us FROM searches JOIN trials ON search_id = id
+    WHERE {_MEASURED} AND status = 'timed' AND typeof(time_us) = 'real'
+        AND time_us BETWEEN 1e-6 AND 1e15"""
+
+
+class Store:
+    """With no folder it is in memory. A shared folder's database goes in one of `homes`."""
+
+    def __init__(
+        self, folder: Path | None, homes: Sequence[Path] = (), shared: bool | None = None
+    ) -> None:
+        if folder and os.path.isfile(folder):
+            raise InvalidInputError(f"the store {folder} is a file; give a folder")
+        self.folder, self.shared, path = folder, None, folder and folder / FILE_NAME
+        if folder and homes and (is_shared(folder) if shared is None else shared):
+            self.shared = SharedFolder(folder, homes)
+            path = self.shared.database_path
+        self.database = Database(path, self.shared)
+
+    def entries(self, key: Key | None = None) -> list[Entry]:
+        """Newest first: all of them, or those for the key's problem and device."""
+        return self._entries(_ON_DEVICE, key[:3]) if key else self._entries("1", ())
+
+    def entries_like(self, prefix: str) -> list[Entry]:
+        """On any device, for the problems that begin so."""
+        return self._entries("problem >= ? AND problem < ?", (prefix, prefix + "\x7f"))
+
+    def rows(self, entry: Entry) -> list[Row]:
+        return [row for each in self.database.read(_ROWS, (entry.uid,)) if (row := _row(each))]
+
+    def timed_trials(self, conditions: Conditions) -> list[tuple[str, str, str, float]]:
+        """Each one's problem, kernel, config and time."""
+        return self.database.read(_TIMED_TRIALS, conditions)
+
+    def problem_count(self, conditions: Conditions) -> int:
+        query = f"SELECT DISTINCT problem FROM searches WHERE {_MEASURED}"
+        return len(self.database.read(query, conditions))
+
+    def add(self, entry: Entry, rest: Sequence[Row] = ()) -> bool:
+        """Dates it and names it. Says whether it reached the disk."""
+
+        def write(database: sqlite3.Connection) -> None:
+            # Another host's clock may be ahead, and the newer entry must still come first.
+            query = f"SELECT max(created_utc) FROM searches WHERE {_ON_DEVICE}"
+            (newest,) = database.execute(query, entry.key[:3]).fetchone()
+            now = max(time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), str(newest or ""))
+            dated = entry._replace(created_utc=now, uid=os.urandom(16).hex())
+            transfer.insert(database, [transfer.record_of(dated, [entry.first, *rest])])
+
+        return self.database.write(write)
+
+    def close(self) -> None:
+        self.database.close()
+
+    def _entries(self, where: str, values: Iterable[object]) -> list[Entry]:
+        found = self.database.read(_ENTRIES.format(where), tuple(values))
+        return [entry for columns in found if (entry := _entry(columns))]
+
+
+def _entry(columns: Sequence[Any]) -> Entry | None:
+    count = len(transfer.SEARCH_COLUMNS)
+    *key, search, created_utc, outcome, scope, primed, busy, uid = columns[:count]
+    if (first := _row(columns[count:])) is None or list(map(type, key)) != _KEY_TYPES:
+        return None
+    clauses = tuple(str(scope).splitlines())
+    flags = (bool(primed), bool(busy))
+    return Entry(Key(*key), str(search), str(created_utc), first, outcome, clauses, *flags, uid)
+
+
+_KEY_TYPES = [int if name == "compute_units" else str for name in Key._fields]
+
+
+def _row(columns: Sequence[Any]) -> Row | None:
+    """None for one that was edited into nonsense."""
+    kernel, text, status, time_us, samples, reason, need, details = columns
+    if (config := stored_config(text)) is None or not isinstance(kernel, str):
+        return None
+    time_us = time_us if isinstance(time_us, float) and 0 < time_us < math.inf else None
+    samples = samples if isinstance(samples, int) else 0
+    need = need if isinstance(need, int) else None
+    return Row(kernel, config, status, time_us, samples, reason, need, details)

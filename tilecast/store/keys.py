@@ -1,0 +1,63 @@
+"""How a problem is keyed, and how two keys differ. The keys are part of the stored formats."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from tilecast.kernels.gemm import Gemm
+from tilecast.store.entries import Entry, Key
+
+PROBLEM_KEY = re.compile(
+    r"gemm (\d+)x(\d+)x(\d+) (?P<dtype>\w+) (?P<layout>\w+) batch=(?P<batch>\d+) "
+    r"alpha=(?P<alpha>\S+) beta=(?P<beta>\S+)"
+)
+
+
+def sizes_key(problem: Gemm) -> str:
+    return f"gemm {problem.m}x{problem.n}x{problem.k} "
+
+
+def problem_key(problem: Gemm) -> str:
+    p = problem
+    alpha, beta = _scale_key(p.alpha, default=1), _scale_key(p.beta, default=0)
+    return f"{sizes_key(p)}{p.dtype} {p.layout} batch={p.batch} alpha={alpha} beta={beta}"
+
+
+def _scale_key(scale: float, default: int) -> str:
+    """A scale's value changes no kernel, so moderate ones share a result. An extreme one hides
+    one of the two terms from the output check, so its winner is trusted for it alone."""
+    if scale == default:
+        return str(default)
+    return "any" if 1 / 16 <= abs(scale) <= 16 else repr(scale)
+
+
+def nearest_differences(key: Key, entries: Iterable[Entry]) -> list[str] | None:
+    """From the entry that is most like the key. None if there is no entry."""
+    return min((differences(entry.key, key) for entry in entries), key=len, default=None)
+
+
+def differences(then: Key, now: Key) -> list[str]:
+    old, new = _fields(then), _fields(now)
+    found = [
+        f"{name} ({old[name]}, now {new[name]})"
+        for name in new
+        if old.get(name, new[name]) != new[name]
+    ]
+    if then.chosen != now.chosen:
+        found.append("set of candidates")
+    before, after = then.versions, now.versions
+    changed = [name for name in after if before.get(name, after[name]) != after[name]]
+    if then.chosen == now.chosen and before.keys() != after.keys():
+        found.append("set of kernel families")
+    return found + [f"kernel source ({name})" for name in changed]
+
+
+def _fields(key: Key) -> dict[str, object]:
+    problem = PROBLEM_KEY.fullmatch(key.problem)
+    return (problem.groupdict() if problem else {}) | {
+        "device": key.device,
+        "compute-unit count": key.compute_units,
+        "compiler": key.compiler,
+        "timing method": key.timing,
+    }

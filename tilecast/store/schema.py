@@ -1,0 +1,115 @@
+"""The database's tables, and the way from each version of them to the next."""
+
+from __future__ import annotations
+
+import hashlib
+import sqlite3
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+from tilecast.hardware_models.errors import InvalidInputError
+
+FILE_NAME = "tilecast.sqlite"
+
+_BUSY_TIMEOUT_S = 60
+
+
+def _to_version_1(database: sqlite3.Connection) -> None:
+    database.execute("""CREATE TABLE searches (
+        id INTEGER PRIMARY KEY,
+        problem TEXT NOT NULL, device TEXT NOT NULL, compute_units INTEGER NOT NULL,
+        chosen TEXT NOT NULL, compiler TEXT NOT NULL, timing TEXT NOT NULL, kernels TEXT NOT NULL,
+        search TEXT NOT NULL, created_utc TEXT NOT NULL
+    )""")
+    database.execute(
+        "CREATE INDEX searches_by_problem ON searches (problem, device, compute_units)"
+    )
+    database.execute("""CREATE TABLE trials (
+        search_id INTEGER NOT NULL REFERENCES searches, place INTEGER NOT NULL,
+        kernel TEXT NOT NULL, config TEXT NOT NULL, status TEXT NOT NULL,
+        time_us REAL, samples INTEGER NOT NULL, reason TEXT,
+        PRIMARY KEY (search_id, place)
+    ) WITHOUT ROWID""")
+
+
+def _to_version_2(database: sqlite3.Connection) -> None:
+    old = database.execute(
+        "SELECT searches.*, config, time_us FROM searches"
+        " LEFT JOIN trials ON search_id = id AND place = 0"
+    ).fetchall()
+    for column in (
+        "outcome TEXT NOT NULL DEFAULT 'finished'",
+        "scope TEXT NOT NULL DEFAULT ''",
+        "primed INTEGER NOT NULL DEFAULT 0",
+        "busy INTEGER NOT NULL DEFAULT 0",
+        "uid TEXT",
+        "published INTEGER NOT NULL DEFAULT 0",
+    ):
+        database.execute(f"ALTER TABLE searches ADD COLUMN {column}")
+    # From the content, so that every copy of an old store names its searches alike.
+    names = ((hashlib.sha256(repr(row).encode()).hexdigest()[:32], row[0]) for row in old)
+    database.executemany("UPDATE searches SET uid = ? WHERE id = ?", names)
+    for statement in (
+        "ALTER TABLE trials ADD COLUMN workspace_bytes INTEGER",
+        "ALTER TABLE trials ADD COLUMN details TEXT",
+        "CREATE UNIQUE INDEX searches_by_uid ON searches (uid)",
+        "CREATE INDEX unpublished ON searches (id) WHERE published = 0",
+        "CREATE TABLE sharing (name TEXT PRIMARY KEY, value)",
+    ):
+        database.execute(statement)
+
+
+# A new store takes every step too, so there is one way to each version.
+_STEPS: tuple[Callable[[sqlite3.Connection], None], ...] = (_to_version_1, _to_version_2)
+FORMAT_VERSION = len(_STEPS)
+
+
+def connect(path: Path | str) -> sqlite3.Connection:
+    """Brings the file to the present version, all at once or not at all."""
+    # The default journal, and not WAL, so that a read-only folder can still be read.
+    database = sqlite3.connect(path, timeout=_BUSY_TIMEOUT_S, check_same_thread=False)
+    try:
+        _migrate(database, path)
+    except BaseException:
+        database.close()
+        raise
+    return database
+
+
+def copy_of(path: Path, locks_work: bool = True) -> sqlite3.Connection:
+    """At the present version, in a temporary database. The file is only read."""
+    address = f"{path.absolute().as_uri()}?{'mode=ro' if locks_work else 'immutable=1'}"
+    copy = sqlite3.connect("", check_same_thread=False)
+    try:
+        with closing(sqlite3.connect(address, uri=True, timeout=_BUSY_TIMEOUT_S)) as original:
+            original.backup(copy)
+        _migrate(copy, path)
+    except BaseException:
+        copy.close()
+        raise
+    return copy
+
+
+def _migrate(database: sqlite3.Connection, path: Path | str) -> None:
+    if _version(database, path) == FORMAT_VERSION:
+        return
+    with database:
+        database.execute("BEGIN IMMEDIATE")
+        # Another process may have done it while this one waited for the lock.
+        version = _version(database, path)
+        if not version and database.execute("SELECT 1 FROM sqlite_master").fetchone():
+            raise InvalidInputError(f"{path} is another program's database; use another folder")
+        for step in _STEPS[version:]:
+            step(database)
+        database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+
+def _version(database: sqlite3.Connection, path: Path | str) -> int:
+    version = int(database.execute("PRAGMA user_version").fetchone()[0])
+    if not 0 <= version <= FORMAT_VERSION:
+        raise InvalidInputError(
+            f"the store {path} has format {version} and this tilecast reads up to "
+            f"{FORMAT_VERSION}; upgrade tilecast, or use another folder"
+        )
+    return version

@@ -1,0 +1,91 @@
+"""Merging and clearing stores."""
+
+from __future__ import annotations
+
+import shutil
+import sqlite3
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from tilecast.hardware_models.errors import InvalidInputError, TilecastError
+from tilecast.store import transfer
+from tilecast.store.entries import Outcome, open_crashes
+from tilecast.store.folder import Store
+from tilecast.store.mounts import is_on_network
+from tilecast.store.schema import FILE_NAME, connect, copy_of
+from tilecast.store.sharing import FOLDER_NAME, SharedFolder
+
+MODELS = "models"
+
+
+def merge(store: Store, source: Path) -> int:
+    """Adds what the store lacks, and counts it. The source is only read."""
+    added: list[int] = []
+    with _opened(source) as other:
+        if not store.database.write(
+            lambda to: added.append(transfer.insert(to, _read(other, source)))
+        ):
+            raise TilecastError(f"cannot write the store {store.folder}, so nothing was merged")
+    return added[-1]
+
+
+def _read(database: sqlite3.Connection, source: Path) -> Iterator[transfer.Record]:
+    """The source's damage must not be taken for the store's own."""
+    try:
+        yield from transfer.export(database)
+    except sqlite3.DatabaseError as error:
+        raise InvalidInputError(f"{source} is damaged ({error}), so nothing was merged") from None
+
+
+@contextmanager
+def _opened(source: Path) -> Iterator[sqlite3.Connection]:
+    if (source / FOLDER_NAME).is_dir():
+        with closing(connect("")) as database:
+            SharedFolder(source, [Path(tempfile.gettempdir())]).exchange(database)
+            yield database
+        return
+    path = source / FILE_NAME if source.is_dir() else source
+    try:
+        database = copy_of(path, locks_work=not is_on_network(path))
+    except sqlite3.DatabaseError as error:
+        cause = error if path.exists() else f"there is no {path}"
+        raise InvalidInputError(
+            f"{source} is no store ({cause}); give a store's folder, or its {FILE_NAME}"
+        ) from None
+    with closing(database):
+        yield database
+
+
+def clear(store: Store) -> int:
+    """Removes every search and the models refined on them, and counts the searches."""
+    assert store.folder
+    count = len(store.database.read("SELECT id FROM searches"))
+
+    def empty(database: sqlite3.Connection) -> None:
+        for table in ("trials", "searches"):
+            database.execute(f"DELETE FROM {table}")
+
+    try:
+        if store.shared:
+            store.shared.clear()
+        for pattern in ("*.npz", "*.tried"):
+            for path in (store.folder / MODELS).glob("[0-9a-f]" * 16 + pattern[1:]):
+                path.unlink()
+    except (OSError, shutil.Error) as error:
+        raise TilecastError(f"cannot clear {store.folder}: {error}") from None
+    # The file stays, because other processes may have it open.
+    if count and not store.database.write(empty):
+        raise TilecastError(f"cannot write the store {store.folder}, so it was not cleared")
+    store.database.each(lambda database: count and database.execute("VACUUM"))
+    return count
+
+
+def pardon(store: Store) -> int:
+    """Lets the candidates that crashed be tried again, and counts them."""
+    crashes = list(open_crashes(store.entries()))
+    for crash in {crash.key[:3]: crash for crash in crashes}.values():
+        if not store.add(crash._replace(outcome=Outcome.PARDONED)):
+            raise TilecastError(f"cannot write the store {store.folder}")
+    return len(crashes)

@@ -1,0 +1,209 @@
+"""One measurement of one problem, from the candidates to the stored result."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
+
+from tilecast.bench.device_lock import DeviceLock
+from tilecast.bench.failures import CandidateError, Failure, OutOfMemoryError
+from tilecast.bench.priming import PrimingError
+from tilecast.bench.runtime import Runtime
+from tilecast.bench.timing import Timing
+from tilecast.bench.tryout import Terms, Tryout
+from tilecast.doubt import Forecast
+from tilecast.filters import Filters
+from tilecast.hardware_models.errors import TilecastWarning
+from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.trial import ATTEMPTED, FAILURES, Status, Trial
+from tilecast.ledger import Ledger, in_order, log_trials, tally, unbuildable_family
+from tilecast.offers import Offers
+from tilecast.ranking import by_key, by_time
+from tilecast.records import Finding, Records
+from tilecast.request import Request
+from tilecast.results import TuneResult, TuningError
+from tilecast.search import Search
+
+# After the model proves wrong, this many searches check it whether or not it surprises.
+_PROBATION = 8
+_OUT_OF_TIME = "the budget ran out"
+
+
+class Tuner:
+    """It is used by one thread at a time."""
+
+    def __init__(
+        self, runtime: Runtime, records: Records, timing: Timing, filters: Filters, lock: DeviceLock
+    ) -> None:
+        self.runtime, self.records, self.timing, self.filters = runtime, records, timing, filters
+        self.lock, self.probation = lock, 0
+
+    def measure(self, problem: Gemm, offers: Offers, request: Request) -> TuneResult:
+        return _Measurement(self, problem, offers, request).run()
+
+    def still_crashes(self, failure: Failure) -> bool:
+        """One that timed out has another chance once it is given longer."""
+        limits = getattr(self.runtime, "limits", None)
+        if failure.waited is None or limits is None:
+            return True
+        step, seconds = failure.waited
+        return bool(getattr(limits, f"{step}_timeout_s", 0) <= seconds)
+
+    def close(self) -> None:
+        self.records.close()
+        self.runtime.close()
+
+
+class _Measurement:
+    def __init__(self, tuner: Tuner, problem: Gemm, offers: Offers, request: Request) -> None:
+        self._tuner, self._problem, self._offers, self._request = tuner, problem, offers, request
+        self._started, records = time.perf_counter(), tuner.records
+        self._ledger = ledger = Ledger(problem, offers, request.scope)
+        self._primed = request.priming != "off" and any(f.can_prime for f in offers.families)
+        self._incumbents = records.incumbents(problem) if request.uses_store else []
+        self._earlier = None
+        if request.uses_store and not request.refresh:
+            self._earlier = records.unfinished(problem, request.scope, self._primed)
+        terms = Terms(
+            *(tuner.timing, tuner.lock, request.scope.workspace_limit),
+            *(request.priming, request.deadline),
+            crashed={c: f for c, f in records.crashes(problem).items() if tuner.still_crashes(f)},
+            on_crash=partial(records.save_failure, problem),
+        )
+        earlier = list(filter(ledger.allows, self._earlier.trials)) if self._earlier else []
+        self._tryout = Tryout(tuner.runtime, problem, terms, earlier)
+        self._search = Search(self._tryout, ledger.ordinary, ledger.last_resorts)
+
+    def run(self) -> TuneResult:
+        note = shortage = None
+        try:
+            with closing(self._tryout):
+                note = self._look()
+                self._tryout.settle()
+        except (MemoryError, OutOfMemoryError) as error:
+            shortage = f"memory ran out ({error or 'on the host'})"
+        except PrimingError as error:
+            remedy = "the policy `unprimed` would time it all the same"
+            raise TuningError(f"{error}; {remedy}", tuple(self._trials("priming failed"))) from None
+        except BaseException:
+            self._save(self._trials("it was interrupted"), finished=False)
+            raise
+        return self._result(note, shortage or self._shortage())
+
+    def _look(self) -> str | None:
+        """Says why, if it looked further than it was asked to."""
+        tuner, search, ledger = self._tuner, self._search, self._ledger
+        solutions = [ledger.solutions[candidate] for candidate in ledger.ordinary]
+        modelled = [solution for solution in solutions if solution.predicted_us]
+        if self._request.mode == "full" or not modelled:
+            search.full()
+            return self._offers.why_no_model()
+        unmodelled = [solution.candidate for solution in solutions if not solution.predicted_us]
+        # A user's cost model may be on another scale than ours, so its best is always timed.
+        firsts = {each.candidate.family: each.candidate for each in reversed(modelled)}
+        own = [firsts[family] for family in self._offers.own_families if family in firsts]
+        wary, forecast = tuner.probation > 0, Forecast.of(modelled, self._offers)
+        note = search.guided(
+            forecast, self._request.k, {*self._incumbents, *unmodelled, *own}, wary
+        )
+        tuner.probation = _PROBATION if search.model_was_wrong else tuner.probation - wary
+        return note or (self._offers.why_no_model() if unmodelled else None)
+
+    def _shortage(self) -> str | None:
+        if self._tryout.out_of_time:
+            return _OUT_OF_TIME
+        starved = [trial for trial in self._tryout.trials.values() if trial.temporary]
+        return f"memory ran out for {starved[0].id}" if starved else None
+
+    def _trials(self, why_untried: str) -> list[Trial]:
+        strategy, priming = self._tuner.timing.strategy, self._request.priming
+        return self._ledger.trials(self._tryout.trials, why_untried, strategy, priming)
+
+    def _by_time(self, trials: Sequence[Trial]) -> list[Trial]:
+        timed = [trial for trial in trials if trial.status is Status.TIMED]
+        return by_time(timed, self._tuner.timing.margin, self._incumbents)
+
+    def _result(self, note: str | None, shortage: str | None) -> TuneResult:
+        every = self._trials(shortage or "the model ranks it too low")
+        timed, rank_by = self._by_time(every), self._tuner.timing.rank_by
+        trials = in_order(by_key(rank_by, timed) if rank_by else timed, every)
+        log_trials(self._problem, trials)
+        shortfall = self._shortfall(trials)
+        record = self._save(every, finished=not shortage) if timed or shortage else "unchanged"
+        if timed:
+            best = trials[0]
+            chosen = self._ledger.solutions[best.candidate]
+            winner = replace(chosen, source="measured", time_us=best.time_us)
+        elif shortage and (untried := self._untried(trials)):
+            _warn(f"{shortage} before any candidate was timed, so the model's pick is given")
+            winner = self._ledger.solutions[untried.candidate]
+        else:
+            raise TuningError(self._why_none(trials), trials)
+        if busy := self._tryout.was_busy:
+            _warn("other work was using the GPU, so these times may be wrong, and train nothing")
+        compile_s = self._tryout.compile_s
+        return TuneResult(
+            winner,
+            "measured" if timed else "predicted",
+            tuple(map(self._with_binaries, trials)) if self._request.keep_binaries else trials,
+            self._kind,
+            note,
+            compile_s,
+            time.perf_counter() - self._started - compile_s,
+            incomplete=shortage or shortfall,
+            record=record,
+            busy=busy,
+        )
+
+    @property
+    def _kind(self) -> str:
+        return "guided" if self._search.waiting and self._request.mode != "full" else "full"
+
+    def _untried(self, trials: Sequence[Trial]) -> Trial | None:
+        waiting = (trial for trial in trials if trial.status is Status.NOT_SHORTLISTED)
+        return next(filter(self._ledger.allows, waiting), None)
+
+    def _shortfall(self, trials: Sequence[Trial]) -> str | None:
+        if not (over := [trial for trial in trials if trial.status is Status.OVER_WORKSPACE]):
+            return None
+        shortfall = f"workspace was short for {len(over)} of the candidates"
+        if self._tuner.filters.warn_of_shortfall:
+            _warn(f"{shortfall} on {self._problem}: {over[0].id} {over[0].reason}")
+        return shortfall
+
+    def _why_none(self, trials: Sequence[Trial]) -> str:
+        first = next((trial for trial in trials if trial.status in FAILURES), trials[0])
+        return (
+            f"no candidate worked on {self._problem} ({tally(trials)}); "
+            f"the first, {first.id}: {first.reason}"
+        )
+
+    def _save(self, every: Sequence[Trial], finished: bool) -> str:
+        if not self._request.uses_store or not any(trial.status in ATTEMPTED for trial in every):
+            return "unchanged"
+        if failed := unbuildable_family(every):
+            _warn(f"no {failed.kernel} kernel builds, so nothing is stored; mend: {failed.reason}")
+            return "unchanged"
+        short = any(trial.status is Status.OVER_WORKSPACE for trial in every)
+        scope = self._ledger.clauses(short and not self._tuner.filters.best_despite_shortfall)
+        busy = self._tryout.was_busy or bool(self._earlier and self._earlier.busy)
+        trials = in_order(self._by_time(every), [t for t in every if t.status in ATTEMPTED])
+        finding = Finding(self._kind, finished, scope, self._primed, busy, trials)
+        return "written" if self._tuner.records.save(self._problem, finding) else "memory"
+
+    def _with_binaries(self, trial: Trial) -> Trial:
+        if not trial.time_us:
+            return trial
+        # One that an earlier call timed may no longer build.
+        with suppress(CandidateError):
+            binaries = self._tuner.runtime.binaries(self._problem, trial.candidate)
+            return replace(trial, binaries=binaries)
+        return trial
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, TilecastWarning, stacklevel=1)
