@@ -44,7 +44,10 @@ class Isolation:
 
 
 class IsolatedRuntime:
-    """`opener` makes the worker's runtime. `local` describes the device, and runs the winners."""
+    """`opener` makes the worker's runtime. `local` describes the device, and runs the winners.
+
+    `spare` is a worker that has been given nothing to do yet.
+    """
 
     def __init__(
         self,
@@ -52,12 +55,14 @@ class IsolatedRuntime:
         opener: Callable[[], Runtime],
         families: Sequence[Family],
         limits: Isolation,
+        spare: WorkerProcess | None = None,
     ) -> None:
         self.hardware, self.setup = local.hardware, local.setup
         self.is_real, self.device_id = local.is_real, local.device_id
         self.limits = limits
         self._local, self._families = local, families
         self._start = ("start", _files_of(families), _packed(opener, families))
+        self._spare = spare
         self._worker: WorkerProcess | None = None
         # What the present worker has built for the latest problem.
         self._built: tuple[Gemm | None, set[Candidate]] = (None, set())
@@ -67,7 +72,8 @@ class IsolatedRuntime:
         if self._worker and self._worker.is_alive:
             return self._worker
         self._dismiss()
-        worker, self._built = WorkerProcess(), (None, set())
+        worker = self._spare if self._spare and self._spare.is_alive else WorkerProcess()
+        self._spare, self._built = None, (None, set())
         self.chore(worker, *self._start)
         worker.channel.families = {family.name: family for family in self._families}
         self._worker = worker
@@ -161,6 +167,8 @@ class IsolatedRuntime:
         self._local.run(problem, candidate, operands)
 
     def close(self) -> None:
+        if self._spare:
+            self._spare.kill()
         self._dismiss()
         self._local.close()
 

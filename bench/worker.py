@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import io
+import os
 import pickle
 import resource
 import sys
@@ -123,6 +124,9 @@ def serve(descriptor: int) -> None:
         try:
             method, *arguments = channel.receive()
         except (EOFError, OSError):
+            # Only a pool of compilers has anything to tidy, and tearing down Triton is slow.
+            if "joblib" not in sys.modules:
+                os._exit(0)
             return
         try:
             answer: tuple[str, object] = ("result", getattr(worker, method)(*arguments))

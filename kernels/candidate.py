@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
+
+import numpy as np
 
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.family import Family, describe_error
 from tilecast.kernels.gemm import Gemm, operand_sizes, with_dtype
+
+_WHOLE = (int, np.integer)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -32,7 +35,7 @@ class Candidate:
         return f"{self.kernel}:{knobs}" if knobs else self.kernel
 
     def __hash__(self) -> int:
-        return hash((self.family.name, self.values))
+        return hash(self.values)
 
     def __repr__(self) -> str:
         return f"<Candidate {self.id}>"
@@ -60,4 +63,4 @@ class Candidate:
             need = self.family.workspace_bytes(self.config, problem)
         except Exception:
             return None
-        return int(need) if isinstance(need, Integral) and need >= 0 else None
+        return int(need) if isinstance(need, _WHOLE) and need >= 0 else None

@@ -16,6 +16,7 @@ from tilecast.kernels.trial import ATTEMPTED, FAILURES, Status, Trial
 from tilecast.offers import Offers
 
 _LOG = logging.getLogger("tilecast")
+_UNTRIED = Status.NOT_SHORTLISTED
 _UNBUILT = (Status.COMPILE_FAILED, Status.FINALISE_FAILED)
 
 
@@ -56,21 +57,22 @@ class Ledger:
         found = []
         worked = any(t.time_us and c not in self.last_resorts for c, t in tried.items())
         for candidate, solution in self.solutions.items():
-            facts = {
-                "predicted_us": solution.predicted_us,
-                "estimated_workspace_bytes": candidate.workspace_bytes(self.problem),
-                "strategy": strategy,
-                "priming": priming,
-            }
+            # Most are untried, and filling in a frozen class field by field would take longer
+            # than timing the rest.
+            trial = object.__new__(Trial)
+            fields = vars(trial)
+            if tried_one := tried.get(candidate):
+                fields |= vars(tried_one)
+            else:
+                status, reason = self._kept_out.get(candidate, (_UNTRIED, why_untried))
+                if worked and status is _UNTRIED and solution.source == "last_resort":
+                    status, reason = Status.LAST_RESORT_NOT_NEEDED, "another kernel works"
+                fields.update(candidate=candidate, status=status, reason=reason)
+            fields.update(predicted_us=solution.predicted_us, strategy=strategy, priming=priming)
+            fields["estimated_workspace_bytes"] = candidate.workspace_bytes(self.problem)
             if priming != "off" and not candidate.family.can_prime:
-                facts["priming_reason"] = "not required"
-            if trial := tried.get(candidate):
-                found.append(replace(trial, **facts))  # type: ignore[arg-type]
-                continue
-            status, reason = self._kept_out.get(candidate, (Status.NOT_SHORTLISTED, why_untried))
-            if worked and solution.source == "last_resort" and candidate not in self._kept_out:
-                status, reason = Status.LAST_RESORT_NOT_NEEDED, "another kernel works"
-            found.append(Trial(candidate, status, reason=reason, **facts))  # type: ignore[arg-type]
+                fields["priming_reason"] = "not required"
+            found.append(trial)
         return found
 
 

@@ -30,6 +30,7 @@ from tilecast.tuner import Tuner
 
 if TYPE_CHECKING:
     from tilecast.bench.isolation import Isolation
+    from tilecast.bench.worker_process import WorkerProcess
 
 StoreChoice = PathLike | Literal[False] | None
 Frozen = PathLike | Iterable[PathLike] | None
@@ -44,6 +45,7 @@ class Opening:
         frozen: Frozen,
         filters: Filters | None,
         timing: Timing | str | None,
+        isolate: Isolation | bool,
     ) -> None:
         settings = self._settings = Settings.from_environment()
         self.filters = settings.filters if filters is None else filters
@@ -55,6 +57,7 @@ class Opening:
         listed = list(files) if several else [files]  # type: ignore[arg-type]
         self._frozen = [user_path(each, "the frozen file") for each in listed]
         self._opener: Callable[[], Runtime]
+        self._isolation = None if isolate is False else _isolation(isolate)
 
     def runtime(self, device: str, hardware: PathLike | Hardware | None, cus: int) -> Runtime:
         description = None if hardware is None else described(hardware)
@@ -62,18 +65,12 @@ class Opening:
         self._opener = partial(open_runtime, *arguments)
         return self._opener()
 
-    def isolated(
-        self, runtime: Runtime, families: Sequence[Family], isolate: Isolation | bool
-    ) -> Runtime:
-        if isolate is False:
+    def isolated(self, runtime: Runtime, families: Sequence[Family]) -> Runtime:
+        if self._isolation is None or not runtime.is_real:
             return runtime
-        from tilecast.bench.isolation import IsolatedRuntime, Isolation
+        from tilecast.bench.isolation import IsolatedRuntime
 
-        if not isinstance(limits := Isolation() if isolate is True else isolate, Isolation):
-            raise InvalidInputError(f"isolate is {isolate!r}; give True, False or an Isolation")
-        return (
-            IsolatedRuntime(runtime, self._opener, families, limits) if runtime.is_real else runtime
-        )
+        return IsolatedRuntime(runtime, self._opener, families, *self._isolation)
 
     def tuner(self, runtime: Runtime, offers: Offers) -> Tuner:
         timing = self._timing
@@ -82,6 +79,16 @@ class Opening:
         records = Records(setup, offers, self._store, self._frozen, reorder)
         lock = DeviceLock(self._settings.locks, runtime.device_id)
         return Tuner(runtime, records, timing, self.filters, lock)
+
+
+def _isolation(isolate: object) -> tuple[Isolation, WorkerProcess]:
+    """The worker starts now, so that its imports overlap with opening the device."""
+    from tilecast.bench.isolation import Isolation
+    from tilecast.bench.worker_process import WorkerProcess
+
+    if not isinstance(limits := Isolation() if isolate is True else isolate, Isolation):
+        raise InvalidInputError(f"isolate is {isolate!r}; give True, False or an Isolation")
+    return limits, WorkerProcess()
 
 
 def model_for(tuner: Tuner, choice: ModelChoice) -> Model:

@@ -90,7 +90,7 @@ class Selector(Lookup):
         """
         from tilecast.opening import Opening, model_for
 
-        opening = Opening(store, frozen, filters, timing)
+        opening = Opening(store, frozen, filters, timing, isolate)
         runtime, filters = opening.runtime(device, hardware, cus), opening.filters
         selector = cls(
             runtime.hardware,
@@ -99,7 +99,7 @@ class Selector(Lookup):
             families=families,
             filters=filters,
         )
-        runtime = opening.isolated(runtime, selector._offers.own_families, isolate)
+        runtime = opening.isolated(runtime, selector._offers.own_families)
         tuner = selector._tuner = opening.tuner(runtime, selector._offers)
         # At exit the driver frees everything itself, and faster.
         weakref.finalize(selector, tuner.close).atexit = False
