@@ -62,6 +62,10 @@ class CpuTestbed:
         self._first_us: dict[Candidate, float] = {}
         self._warm_until, self._threads_may_spin = -math.inf, True
 
+    def expect(self, family: Family) -> None:
+        if _owner(family) not in self._expected:
+            self._expected[_owner(family)] = expected_result(family, self._problem, *self._pristine)
+
     def launch(self, candidate: Candidate) -> None:
         (call,) = self._bound([candidate])
         # Poisoned, so that an element left unwritten, or another's partial sums, would show.
@@ -77,7 +81,8 @@ class CpuTestbed:
 
     def check(self, candidate: Candidate) -> None:
         family, problem = candidate.family, self._problem
-        expected = self._expected_of(family)
+        self.expect(family)
+        expected = self._expected[_owner(family)]
         self.launch(candidate)
         wrong = tolerance_for(problem, family.tolerance).count_wrong(self._c, expected)
         require_right(candidate, problem, wrong)
@@ -127,12 +132,6 @@ class CpuTestbed:
     def _need(self, candidate: Candidate) -> int:
         return self._builder.kernel(self._problem, candidate).workspace_bytes
 
-    def _expected_of(self, family: Family) -> Array:
-        key = family if overrides(family, "reference") else None
-        if key not in self._expected:
-            self._expected[key] = expected_result(family, self._problem, *self._pristine)
-        return self._expected[key]
-
     def _restore_inputs(self) -> bool:
         """Whether they needed it. The next candidate would be blamed for them."""
         spoiled = False
@@ -140,6 +139,11 @@ class CpuTestbed:
             if not np.array_equal(used.view(np.uint16), pristine.view(np.uint16)):
                 used[...], spoiled = pristine, True
         return spoiled
+
+
+def _owner(family: Family) -> Family | None:
+    """Of the reference: all that have none of their own share one."""
+    return family if overrides(family, "reference") else None
 
 
 def _time_us(call: Call) -> float:

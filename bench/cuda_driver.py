@@ -126,13 +126,7 @@ class CudaDriver:
         return handle
 
     def allocate(self, size: int) -> int:
-        try:
-            return int(self._call("cuMemAlloc", size))
-        except OutOfMemoryError as error:
-            raise OutOfMemoryError(
-                f"cannot allocate {size / 2**20:,.0f} MiB ({error}); free some of the GPU's "
-                "memory, or use a smaller problem"
-            ) from None
+        return int(self._call("cuMemAlloc", size))
 
     def free(self, address: int) -> None:
         # After a fault every call fails, and this one must not hide the first error.

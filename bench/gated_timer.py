@@ -11,10 +11,10 @@ from tilecast.bench.gpu import Gpu
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels import testbed_launches
 from tilecast.kernels.family import Call
+from tilecast.kernels.launch import TritonKernel
 from tilecast.kernels.tiling import ceil_div
 
 METHODS = {cache: f"device events, gated, {cache} cache" for cache in ("cold", "warm")}
-KERNELS = (testbed_launches.evict(1).kernel, testbed_launches.gate(1).kernel)
 
 # A driver's queue holds about a thousand commands, and blocks the host when it is full.
 _SAMPLES_PER_BATCH = 64
@@ -24,6 +24,10 @@ _CACHES_READ = 4
 _PATIENCES = (200_000, 1_000_000, 5_000_000)
 # An idle GPU answers an empty launch in some microseconds, and a shared one after a time slice.
 _BUSY_S, _BUSY_PROBES = 300e-6, 4
+
+
+def timer_kernels(hardware: Hardware) -> list[TritonKernel]:
+    return [testbed_launches.evict(1).kernel, testbed_launches.gate(1, hardware.vendor).kernel]
 
 
 class GatedTimer:
@@ -38,7 +42,7 @@ class GatedTimer:
         self._gate_passed = driver.event()
         self._events = [(driver.event(), driver.event()) for _ in range(_SAMPLES_PER_BATCH)]
         self._nothing, *self._gates = (
-            gpu.bind([testbed_launches.gate(patience)], {"flag": flag_address})
+            gpu.bind([testbed_launches.gate(patience, hardware.vendor)], {"flag": flag_address})
             for patience in (0, *_PATIENCES)
         )
         cache_bytes = max(hardware.limits.l2_bytes, hardware.limits.llc_bytes)

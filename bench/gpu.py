@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tilecast.bench.driver import Driver, Enqueue
-from tilecast.bench.failures import CandidateError, DeviceLostError, blaming
+from tilecast.bench.failures import CandidateError, DeviceLostError, OutOfMemoryError, blaming
 from tilecast.hardware_models.errors import DeviceError
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.dtypes import DTYPES, numpy_dtype
@@ -68,7 +68,12 @@ class Gpu:
         """The address of at least `size` bytes. Growing a buffer moves it and loses its content."""
         if size > self._buffers.get(name, (0, 0))[1]:
             self._free(name)
-            self._buffers[name] = self.driver.allocate(size), size
+            try:
+                self._buffers[name] = self.driver.allocate(size), size
+            except OutOfMemoryError as error:
+                raise OutOfMemoryError(
+                    f"cannot allocate {size / 2**20:,.0f} MiB: {error}"
+                ) from None
         return self._buffers.get(name, (0, 0))[0]
 
     def workspace(self, candidate: Candidate, size: int) -> int:

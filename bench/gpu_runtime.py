@@ -92,7 +92,7 @@ class GpuRuntime(Builder):
 
     def _support(self, problem: Gemm) -> list[Callable[[], object]]:
         require_memory(problem, sum(buffer_bytes(problem).values()), self.hardware)
-        needed = [*testbed_kernels(problem), *gated_timer.KERNELS]
+        needed = [*testbed_kernels(problem), *gated_timer.timer_kernels(self.hardware)]
         missing = [kernel for kernel in needed if kernel not in self._gpu.functions]
         # Starting the device takes about as long as compiling, so the two overlap.
         loads = [partial(self._load_support, kernel) for kernel in missing]

@@ -63,7 +63,7 @@ class GpuTestbed:
         self._fill()
 
     def check(self, candidate: Candidate) -> None:
-        self._expect(candidate.family)
+        self.expect(candidate.family)
         ours = self._is_ours(candidate)
         try:
             with self._gpu.running(candidate, "checking it"):
@@ -130,7 +130,7 @@ class GpuTestbed:
             self._calls[each] = builder.bind(problem, each, buffers)
         return [self._calls[each] for each in candidates]
 
-    def _expect(self, family: Family) -> None:
+    def expect(self, family: Family) -> None:
         wanted = family.name if overrides(family, "reference") else ""
         if wanted == self._reference:
             return

@@ -214,6 +214,9 @@ class _IsolatedTestbed:
                 self.launch(primer)
             except CandidateError as error:
                 raise CandidateError(error.failure, candidate) from None
+        if not any(each.family == candidate.family and s for each, s in self._checked.items()):
+            # The reference may take longer than a candidate is allowed.
+            self._runtime.chore(self.open(), "on_testbed", "expect", candidate.family)
         started = time.monotonic()
         self._call("check", candidate, [candidate])
         self._checked[candidate] = time.monotonic() - started
@@ -253,6 +256,9 @@ def _failure(death: WorkerDiedError, step: str, limit_s: float) -> Failure:
         return Failure(Status.TIMED_OUT, reason, crashed=True, waited=(step, limit_s))
     if death.status == -signal.SIGKILL:
         return Failure(status, "the worker was killed, as it is when memory runs out", True)
+    # A scheduler signals every process of a job.
+    if -death.status in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        return Failure(status, f"the worker was stopped with {death}", temporary=True)
     return Failure(status, f"crashed the worker with {death}", crashed=True)
 
 

@@ -12,6 +12,7 @@ from tilecast.bench.runtime import Builds, Built, Report, Setup
 from tilecast.hardware_models.errors import InvalidInputError, UnavailableError
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.family import Family
 from tilecast.kernels.gemm import Gemm
 from tilecast.kernels.trial import Binary, Status
 
@@ -60,6 +61,9 @@ class ReplayRuntime:
 class _Recording:
     def __init__(self, times: Mapping[Candidate, float]) -> None:
         self._times = times
+
+    def expect(self, family: Family) -> None:
+        """A recorded time needs no reference."""
 
     def launch(self, candidate: Candidate) -> None:
         if candidate not in self._times:

@@ -11,6 +11,7 @@ from tilecast.bench.failures import Failure
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.family import Family
 from tilecast.kernels.gemm import Gemm
 from tilecast.kernels.trial import Binary
 
@@ -44,6 +45,9 @@ class Testbed(Protocol):
 
     A candidate that fails raises `CandidateError`, or `DeviceLostError` if it took the device.
     """
+
+    def expect(self, family: Family) -> None:
+        """Works out the family's reference result, as a check otherwise would first."""
 
     def launch(self, candidate: Candidate) -> None:
         """Launches a built candidate once, and ignores its output."""

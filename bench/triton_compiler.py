@@ -29,6 +29,8 @@ from tilecast.kernels.trial import Binary, Status
 # kernels do. Threads start at once, but share the interpreter for Triton's front end.
 _MOST_KERNELS_IN_THREADS = 24
 _IDLE_PROCESS_S = 60
+# On NVIDIA GPUs, the model is trained on what spills cost. On AMD ones it has only an estimate.
+_MOST_AMD_SPILLS = 16
 _PARTS = ("_C/*.so", "compiler/*.py", "language/*.py", "backends/*/compiler.py", "backends/*/bin/*")
 _importing = threading.Lock()
 
@@ -77,6 +79,9 @@ class TritonCompiler:
         # The compiler accepts any amount, and its figure can differ from the estimate.
         if (used := binary.shared_bytes or 0) > self._shared_limit:
             reason = f"uses {used:,} bytes of shared memory; the limit is {self._shared_limit:,}"
+            raise CandidateError(Failure(Status.FINALISE_FAILED, reason))
+        if kernel.options and (spills := binary.spills or 0) > _MOST_AMD_SPILLS:
+            reason = f"spills {spills} registers, and more than {_MOST_AMD_SPILLS} is too slow"
             raise CandidateError(Failure(Status.FINALISE_FAILED, reason))
         return binary
 
@@ -133,6 +138,7 @@ def _compile(kernel: TritonKernel, architecture: str, warp_size: int) -> Binary 
         if parameter.multiple_of > 1
     }
     options = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages}
+    options |= kernel.options
     # Said outright, because Triton 3.9 warns that the default is to change.
     options["enable_fp_fusion"] = True
     try:

@@ -70,7 +70,7 @@ class Tryout:
 
     def admit(self, candidates: Sequence[Candidate]) -> None:
         """Builds and checks them, as one batch. Under a budget they are timed as they go."""
-        wanted = [each for each in candidates if self._may_try(each)]
+        wanted = [each for each in dict.fromkeys(candidates) if self._may_try(each)]
         budgeted = self._terms.deadline < math.inf
         size = parallel_builds() if budgeted else len(wanted)
         while wanted and not self._is_too_late():
@@ -82,6 +82,9 @@ class Tryout:
                 self._screen()
                 each_s = max(time.monotonic() - started, 1e-6) / len(batch)
                 size = max(min(2 * size, int(self._left_s / 2 / each_s)), parallel_builds())
+
+    def may_fit(self, candidate: Candidate) -> bool:
+        return (need := self._exact_need(candidate)) is None or self._fits(need)
 
     def time(self) -> None:
         """Times those that passed, beside the leader, since the clock may have drifted."""
@@ -129,8 +132,7 @@ class Tryout:
         if candidate in self.trials:
             return False
         if crash := self._terms.crashed.get(candidate):
-            reason = f"skipped, because earlier it {crash.reason}"
-            self.trials[candidate] = Trial(candidate, crash.status, reason=reason)
+            self.trials[candidate] = Trial(candidate, crash.status, reason=_skipped(crash).reason)
         elif (need := self._exact_need(candidate)) is not None and not self._fits(need):
             self._pass_over(candidate, need)
         return candidate not in self.trials
@@ -156,7 +158,10 @@ class Tryout:
         if self._terms.priming == "off":
             return
         primers = {PrimingVariant.of(each): each for each in candidates if each.family.can_prime}
-        for primer, outcome in self._compile(list(primers)).items():
+        crashed = self._terms.crashed
+        outcomes = self._compile([primer for primer in primers if primer not in crashed])
+        outcomes |= {primer: _skipped(crashed[primer]) for primer in primers if primer in crashed}
+        for primer, outcome in outcomes.items():
             candidate = primers[PrimingVariant.of(primer)]
             if isinstance(outcome, Built) and not self._fits(outcome.workspace_bytes):
                 reason = f"priming {self._shortfall(outcome.workspace_bytes)}"
@@ -164,6 +169,8 @@ class Tryout:
                 continue
             failure = outcome if isinstance(outcome, Failure) else self._launch(primer)
             self._note(candidate, primed=not failure, priming_reason=failure and failure.reason)
+            if failure and failure.crashed:
+                self._terms.on_crash(primer, failure)
             if failure and self._terms.priming == "abort":
                 self._put(Trial(candidate, failure.status, reason="priming failed"))
                 raise PrimingError(f"priming {candidate.id} failed: {failure.reason}")
@@ -298,7 +305,8 @@ class Tryout:
 
     def _put(self, trial: Trial) -> None:
         candidate = trial.candidate
-        self._has_new_trial |= candidate not in self.trials and trial.status in ATTEMPTED
+        is_kept = trial.status in ATTEMPTED and not trial.temporary
+        self._has_new_trial |= candidate not in self.trials and is_kept
         facts = self._facts.get(candidate)
         self.trials[candidate] = replace(trial, **facts) if facts else trial
 
@@ -308,3 +316,7 @@ class Tryout:
         )
         if failure.crashed:
             self._terms.on_crash(candidate, failure)
+
+
+def _skipped(crash: Failure) -> Failure:
+    return Failure(crash.status, f"skipped, because earlier it {crash.reason}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import tomllib
-from dataclasses import asdict, fields
+from dataclasses import MISSING, asdict, fields
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -142,7 +142,7 @@ def _figures(
     given = _typed(document, table, dict)
     types = {field.name: str(field.type) for field in fields(kind)}
     _reject_unknown(given, set(types), f"figure in [{table}]")
-    if missing := [name for name in types if name not in given]:
+    if missing := [f.name for f in fields(kind) if f.name not in given and f.default is MISSING]:
         raise InvalidInputError(
             f'[{table}] lacks {", ".join(missing)}; add them, or inherit with base = "h100"'
         )

@@ -47,6 +47,8 @@ class Speeds:
     l2_latency_ns: float
     dram_latency_ns: float
     launch_us: float
+    # Of the matrix peak, what the best kernels hold. The model of AMD GPUs uses it.
+    sustained_share: float = 1.0
 
     def matrix_flops_per_cycle(self, dtype: str) -> float:
         """Zero where the matrix unit has no instruction for the type."""

@@ -13,13 +13,23 @@ from tilecast.kernels.dtypes import DTYPES
 from tilecast.kernels.family import Family
 from tilecast.kernels.gemm import Gemm, Variant, variant_of
 from tilecast.kernels.tiled_family import TiledFamily
-from tilecast.kernels.triton_families import TritonNaive, TritonTiled
+from tilecast.kernels.triton_families import TritonNaive, TritonTiled, TritonTiledAmd
 
-FAMILIES: tuple[TiledFamily, ...] = (TritonTiled(), TritonNaive(), CpuTiled(), NumpyMatmul())
+FAMILIES: tuple[TiledFamily, ...] = (
+    TritonTiled(),
+    TritonTiledAmd(),
+    TritonNaive(),
+    CpuTiled(),
+    NumpyMatmul(),
+)
 
 
 def families_for(hardware: Hardware) -> list[TiledFamily]:
-    return [family for family in FAMILIES if family.on_cpu == hardware.is_cpu]
+    return [
+        each
+        for each in FAMILIES
+        if each.on_cpu == hardware.is_cpu and hardware.vendor in each.vendors
+    ]
 
 
 def kernel_versions(families: Iterable[Family]) -> str:

@@ -6,7 +6,7 @@ import hashlib
 import inspect
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -33,6 +33,8 @@ def check_family(family: object) -> None:
 def _fault(family: Family) -> str | None:
     if not _is_word(getattr(family, "name", None)):
         return "needs a name of letters, digits and underscores"
+    if not isinstance(family, Hashable):
+        return "cannot be hashed; if it is a dataclass, write @dataclass(eq=False)"
     if not isinstance(getattr(family, "on_cpu", None), bool):
         return "must say where it runs; set on_cpu to True or False"
     if not (overrides(family, "launch") or overrides(family, "bind")):
@@ -92,20 +94,27 @@ def source_version(family: Family) -> str:
     digest = hashlib.sha256()
     for kind in type(family).__mro__:
         if kind is not Family and issubclass(kind, Family):
-            digest.update(_source(kind))
-    for name, value in sorted(vars(family).items()):
-        if not name.startswith("_") and isinstance(value, int | float | str):
-            digest.update(f"{name}={value!r}".encode())
+            digest.update(_source(kind) + _plain(vars(kind)))
+    digest.update(_plain(vars(family)))
     return digest.hexdigest()[:12]
+
+
+def _plain(members: Mapping[str, object]) -> bytes:
+    public = (each for each in members.items() if not each[0].startswith("_"))
+    return repr(sorted(each for each in public if isinstance(each[1], int | float | str))).encode()
 
 
 def _source(kind: type) -> bytes:
     try:
         return Path(inspect.getfile(kind)).read_bytes()
     except (OSError, TypeError):
-        # Typed at a prompt, so its bytecode is all that there is.
+        # Typed at a prompt, so its bytecode and the constants that it names are all that there is.
         methods = (each for each in vars(kind).values() if inspect.isfunction(each))
-        return b"".join(_bytecode(method.__code__) for method in methods)
+        return b"".join(
+            _bytecode(code := method.__code__)
+            + _plain({name: method.__globals__.get(name) for name in code.co_names})
+            for method in methods
+        )
 
 
 def _bytecode(code: CodeType) -> bytes:

@@ -27,6 +27,8 @@ class TritonKernel(NamedTuple):
     constants: tuple[tuple[str, Constant], ...] = ()
     num_warps: int = 4
     num_stages: int = 1
+    # Those of one back end alone.
+    options: tuple[tuple[str, int], ...] = ()
 
 
 class Launch(NamedTuple):

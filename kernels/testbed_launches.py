@@ -75,9 +75,9 @@ def evict(blocks: int) -> Launch:
     return Launch(kernel, (blocks, 1), ("filler", "sink"))
 
 
-def gate(patience: int) -> Launch:
+def gate(patience: int, vendor: str) -> Launch:
     parameters = (pointer("flag", "i32"), *scalars("i32", "patience"))
-    kernel = TritonKernel("testbed", "gate", parameters, num_warps=1)
+    kernel = TritonKernel("testbed", "gate", parameters, (("atomically", vendor == "amd"),), 1)
     return Launch(kernel, (1, 1), ("flag", patience))
 
 

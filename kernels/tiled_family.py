@@ -19,6 +19,8 @@ from tilecast.kernels.tiling import Column, Tiling
 class TiledFamily(Family, ABC):
     """Its conditions and its cost are arrays, so that a lookup runs none of its code."""
 
+    vendors: tuple[str, ...] = ("cpu", "nvidia", "amd")
+
     @abstractmethod
     def space(self, hardware: Hardware, variant: Variant) -> Iterable[tuple[int, ...]]:
         """The knob values worth offering, in the order of `knobs`."""
@@ -28,6 +30,8 @@ class TiledFamily(Family, ABC):
         """Describes many configurations at once, given an array for each knob."""
 
     def why_not(self, config: Config, problem: Gemm, hardware: Hardware) -> str | None:
+        if hardware.vendor not in self.vendors:
+            return f"runs only on GPUs from {' and '.join(self.vendors)}"
         candidate = Candidate(self, tuple(config.values()))
         tiling = tiling_of([candidate], hardware, variant_of(problem))
         conditions = hardware_conditions(tiling, hardware) + problem_conditions(tiling, problem)

@@ -31,6 +31,8 @@ class Tiling(NamedTuple):
     split_k: Column = 1
     # Rows of tiles that neighbouring blocks walk down before they move right.
     group_m: Column = 1
+    # 1 where each chiplet takes a run of neighbouring tiles, 0 where they take tiles in turn.
+    follows_chiplets: Column = 0
 
     # The smallest problem that it takes.
     least_m: Column = 1

@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import Any
 
 from tilecast.hardware_models.hardware import Hardware
+from tilecast.kernels.amd_space import AMD_KNOBS, amd_space, amd_tiled_tiling
 from tilecast.kernels.applicability import partial_sum_bytes
 from tilecast.kernels.family import Buffers, Call, Config, Toolchain
 from tilecast.kernels.gemm import Gemm, Variant
@@ -17,6 +18,10 @@ from tilecast.kernels.tiled_profile import naive_tiling, tiled_tiling
 from tilecast.kernels.tiled_space import KNOBS, tiled_space
 from tilecast.kernels.tiling import Column, Tiling
 from tilecast.kernels.triton_launches import naive_launches, tiled_launches
+
+# Sources that compile, with one chiplet, to the same instructions as an earlier one. They keep its
+# version, so that stored times and trained models still hold.
+_SAME_MACHINE_CODE = {"9862634fe67f": "d0a7cc5697b7"}
 
 
 class TritonFamily(TiledFamily):
@@ -40,10 +45,10 @@ class TritonTiled(TritonFamily):
 
     @property
     def version(self) -> str:
-        return source_digest("tiled.py")
+        return _SAME_MACHINE_CODE.get(digest := source_digest("tiled.py"), digest)
 
     def space(self, hardware: Hardware, variant: Variant) -> Iterable[tuple[int, ...]]:
-        return tiled_space(hardware, variant)
+        return tiled_space(hardware, variant) if hardware.vendor == "nvidia" else ()
 
     def tiling(self, knobs: Mapping[str, Column], hardware: Hardware, variant: Variant) -> Tiling:
         return tiled_tiling(knobs, hardware, variant)
@@ -53,6 +58,20 @@ class TritonTiled(TritonFamily):
 
     def launches(self, config: Config, problem: Gemm, hardware: Hardware) -> list[Launch]:
         return tiled_launches(config, problem, hardware)
+
+
+class TritonTiledAmd(TritonTiled):
+    """The same kernel, with AMD's compiler options, and its tiles in the chiplets' order."""
+
+    name = "triton_tiled_amd"
+    vendors = ("amd",)
+    knobs = AMD_KNOBS
+
+    def space(self, hardware: Hardware, variant: Variant) -> Iterable[tuple[int, ...]]:
+        return amd_space(hardware, variant)
+
+    def tiling(self, knobs: Mapping[str, Column], hardware: Hardware, variant: Variant) -> Tiling:
+        return amd_tiled_tiling(knobs, hardware, variant)
 
 
 class TritonNaive(TritonFamily):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tilecast.hardware_models.hardware import Hardware
+from tilecast.kernels.amd_space import OPTIONS as AMD_OPTIONS
 from tilecast.kernels.dtypes import DTYPES
 from tilecast.kernels.gemm import Gemm, operand_sizes, variant_of
 from tilecast.kernels.launch import Launch, Parameter, TritonKernel, pointer, scalars
@@ -22,6 +23,7 @@ def tiled_launches(config: Mapping[str, int], problem: Gemm, hardware: Hardware)
     wide = max(operand_sizes(problem).values()) > _MOST_32_BIT_ELEMENTS
     index = "i64" if wide else "i32"
     has_tf32 = hardware.vendor == "nvidia" or hardware.architecture == "gfx942"
+    options = tuple((name, config[name]) for name in AMD_OPTIONS if name in config)
     kernel = TritonKernel(
         "tiled",
         "tiled_gemm",
@@ -42,9 +44,11 @@ def tiled_launches(config: Mapping[str, int], problem: Gemm, hardware: Hardware)
             ("precision", "tf32" if variant.dtype == "tf32" and has_tf32 else "ieee"),
             ("reads_c", variant.reads_c and splits == 1),
             ("wide", wide),
+            ("chiplets", hardware.limits.chiplets if options else 1),
         ),
         config["num_warps"],
         config["num_stages"],
+        options,
     )
     sizes = (problem.m, problem.n, problem.k, problem.batch)
     arguments = ("a", "b", "c" if splits == 1 else "workspace", *sizes, problem.alpha, problem.beta)

@@ -6,7 +6,8 @@
 
 /* The fields of CandidateCoefficients and DeviceCoefficients, in order. */
 enum {
-    BLOCK_M, BLOCK_N, BLOCK_K, GRAIN_M, GRAIN_N, GRAIN_K, SPLIT_K, GROUP_M, UNITS, OCCUPANCY,
+    BLOCK_M, BLOCK_N, BLOCK_K, GRAIN_M, GRAIN_N, GRAIN_K, SPLIT_K, GROUP_M, CHIPLETS_PER_ROW,
+    MOST_CHIPLETS_M, UNITS, OCCUPANCY,
     REFETCHES, SERIAL_LOADS, LAUNCH_US, MATH_US, STALL_US, LATENCY_US, A_LOAD_US, B_LOAD_US,
     A_RUNS_PER_BYTE, B_RUNS_PER_BYTE, STORE_US, BLOCK_US, SUM_FIXED_US, SUM_ELEMENT_US, COLUMNS
 };
@@ -102,7 +103,7 @@ INLINE void cost_loop(const Chunk *restrict chunks, size_t count, int width, con
             float window_m = least(least(tallest, x->tiles_m[i]), window);
             float a_per_window = a_times * window_m / window, b_per_window = b_times / window_m;
 
-            float chiplets_m = least(d.chiplets, least(C(GROUP_M), x->tiles_m[i]));
+            float chiplets_m = least(C(MOST_CHIPLETS_M), most(x->tiles_m[i] * C(CHIPLETS_PER_ROW), 1));
             float chiplets_n = least(d.chiplets / chiplets_m, x->tiles_n[i]);
             float a_misses = chiplets_n * fetches(a_per_window, l2_overflow);
             float b_misses = chiplets_m * fetches(b_per_window, l2_overflow);

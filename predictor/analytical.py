@@ -122,8 +122,8 @@ def cost(model: Coefficients, sizes: Sizes) -> Cost:
     entry_bytes = (m + n) * k * d.itemsize
     outputs = m * n * batch
 
-    # Blocks go to the chiplets in turn, so each chiplet's L2 takes its own copy of what it uses.
-    chiplets_m = np.minimum(d.chiplets, np.minimum(c.group_m, tiles_m))
+    # Each chiplet's L2 takes its own copy of what it uses.
+    chiplets_m = np.minimum(c.most_chiplets_m, np.maximum(tiles_m * c.chiplets_per_row, _ONE))
     chiplets_n = np.minimum(d.chiplets / chiplets_m, tiles_n)
     overflow = np.maximum(_ONE - d.l2_bytes_per_chiplet / entry_bytes, _ZERO)
     a_misses = chiplets_n * _fetches(a_per_window, overflow)

@@ -37,6 +37,8 @@ class MemoryConstants(NamedTuple):
 
 
 CONSTANTS = MemoryConstants()
+# Fitted by `benchmarks/calibrate_amd.py`.
+AMD_CONSTANTS = MemoryConstants()
 # Of a cache, the share that keeps operands from one wave to the next.
 _USABLE_CACHE = 0.5
 
@@ -50,6 +52,9 @@ class CandidateCoefficients(NamedTuple):
     grain_k: Column
     split_k: Column
     group_m: Column
+    # How many chiplets share each column of B: this for each row of tiles, and at most.
+    chiplets_per_row: Column
+    most_chiplets_m: Column
     units: Column
     # Blocks resident on one compute unit.
     occupancy: Column
@@ -101,6 +106,7 @@ def coefficients(tiling: Tiling, hardware: Hardware, variant: Variant) -> Coeffi
     limits, speeds, size = hardware.limits, hardware.speeds, variant.itemsize
     assert speeds, "there is no model without speeds"
     cycle_us, dram_us_per_byte = 1 / speeds.clock_mhz, 1e-3 / speeds.dram_gb_per_s
+    constants = AMD_CONSTANTS if hardware.vendor == "amd" else CONSTANTS
     split = tiling.split_k > 1
     summed_bytes = PARTIAL_SUM_BYTES * tiling.split_k + size * (1 + variant.reads_c)
     candidates = CandidateCoefficients(
@@ -112,6 +118,10 @@ def coefficients(tiling: Tiling, hardware: Hardware, variant: Variant) -> Coeffi
         grain_k=np.where(tiling.grain_k, tiling.grain_k, tiling.block_k),
         split_k=tiling.split_k,
         group_m=tiling.group_m,
+        chiplets_per_row=np.where(tiling.follows_chiplets, 1 / tiling.group_m, 1),
+        most_chiplets_m=np.minimum(
+            np.where(tiling.follows_chiplets, np.inf, tiling.group_m), limits.chiplets
+        ),
         units=np.minimum(np.where(tiling.units > 0, tiling.units, np.inf), limits.compute_units),
         occupancy=_occupancy(tiling, limits),
         refetches=tiling.refetches,
@@ -119,15 +129,15 @@ def coefficients(tiling: Tiling, hardware: Hardware, variant: Variant) -> Coeffi
         launch_us=speeds.launch_us + tiling.start_us,
         math_us=tiling.math_cycles * cycle_us / (tiling.block_m * tiling.block_n * tiling.block_k),
         stall_us=tiling.stall_cycles * cycle_us,
-        latency_us=speeds.dram_latency_ns / 1e3 * CONSTANTS.loaded_latency / tiling.steps_in_flight,
+        latency_us=speeds.dram_latency_ns / 1e3 * constants.loaded_latency / tiling.steps_in_flight,
         a_load_us=tiling.a_load_cycles * cycle_us,
         b_load_us=tiling.b_load_cycles * cycle_us,
         a_runs_per_byte=1 / tiling.a_run_bytes,
         b_runs_per_byte=1 / tiling.b_run_bytes,
         store_us=tiling.store_cycles * cycle_us,
         block_us=tiling.block_cycles * cycle_us,
-        sum_fixed_us=split * (CONSTANTS.sum_launch_us + CONSTANTS.sum_split_us * tiling.split_k),
-        sum_element_us=split * summed_bytes * dram_us_per_byte / CONSTANTS.sum_bandwidth_share,
+        sum_fixed_us=split * (constants.sum_launch_us + constants.sum_split_us * tiling.split_k),
+        sum_element_us=split * summed_bytes * dram_us_per_byte / constants.sum_bandwidth_share,
     )
     device = DeviceCoefficients(
         itemsize=size,
@@ -135,10 +145,10 @@ def coefficients(tiling: Tiling, hardware: Hardware, variant: Variant) -> Coeffi
         b_transposed=variant.b_transposed,
         stream_us=size / speeds.load_bytes_per_cycle * cycle_us,
         line_bytes=LINE_BYTES,
-        run_overhead_bytes=CONSTANTS.run_overhead_bytes,
-        misalignment_overhead=CONSTANTS.misalignment_overhead,
-        dram_overhead_share=CONSTANTS.dram_overhead_share,
-        written_bytes_per_element=size * (CONSTANTS.write_back_share + variant.reads_c),
+        run_overhead_bytes=constants.run_overhead_bytes,
+        misalignment_overhead=constants.misalignment_overhead,
+        dram_overhead_share=constants.dram_overhead_share,
+        written_bytes_per_element=size * (constants.write_back_share + variant.reads_c),
         chiplets=limits.chiplets,
         l2_bytes_per_chiplet=_USABLE_CACHE * limits.l2_bytes / limits.chiplets,
         last_cache_bytes=_USABLE_CACHE * max(limits.l2_bytes, limits.llc_bytes),

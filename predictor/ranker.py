@@ -61,9 +61,12 @@ def analytical_signature(hardware: Hardware) -> float:
     """The mean log time of a few problems. It moves when the model or the description does."""
     problems = [Gemm(m, 4096, 2048, hardware.default_dtype) for m in (16, 2048)]
     variant = variant_of(problems[0])
-    family = families_for(hardware)[0]
+    family = next(each for each in families_for(hardware) if each.space(hardware, variant))
     probes = _CPU_PROBES if hardware.is_cpu else _GPU_PROBES
-    ranker = Ranker([Candidate(family, values) for values in probes], hardware, variant)
+    defaults = tuple(values[0] for values in family.knobs.values())
+    ranker = Ranker(
+        [Candidate(family, (*each, *defaults[len(each) :])) for each in probes], hardware, variant
+    )
     costs = filter(None, map(ranker.cost, problems))
     return float(sum(np.log(each.total_us, dtype=float).mean() for each in costs)) / len(problems)
 

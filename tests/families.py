@@ -44,6 +44,7 @@ ACCIDENTS = {
     "spins": spin,
     "starves": lambda: throw(MemoryError()),
     "is_killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "is_stopped": lambda: os.kill(os.getpid(), signal.SIGTERM),
 }
 
 

@@ -27,7 +27,9 @@ class Broken(Family):
             "illegal_address": right._replace(arguments=("a", "b", 4096, *right.arguments[3:])),
             "skips_last_tile": right._replace(grid=(right.grid[0] - 1, 1)),
             # It polls zeros for half a minute, and so ends by itself if nothing stops it.
-            "spins": testbed_launches.gate(2**27)._replace(arguments=("workspace", 2**27)),
+            "spins": testbed_launches.gate(2**27, "nvidia")._replace(
+                arguments=("workspace", 2**27)
+            ),
         }
         first = [wrong.get(fault, right)]
         if fault == "spins":

@@ -11,7 +11,9 @@ from tests.conftest import ROOT
 from tests.scripted import ScriptedRuntime, attempted, ranked
 from tilecast import Gemm
 from tilecast.bench import tryout
+from tilecast.bench.failures import Failure
 from tilecast.bench.runtime import Built
+from tilecast.kernels.trial import Status
 
 PROBLEM = Gemm(512, 512, 2048)
 TILED = ranked(PROBLEM)[:30]
@@ -61,6 +63,16 @@ def test_a_call_ends_within_its_budget_and_one_candidate_and_later_ones_finish(
         assert selector.find_best_solution(PROBLEM).source == "partial"
     assert (len(counts) > 3, counts[-1], result.winner.candidate) == (True, 30, TILED[-1])
     assert selector.tune(PROBLEM, **options).source == "stored"
+
+
+@pytest.mark.filterwarnings("ignore:the budget ran out before")
+def test_failures_are_not_met_again_for_ever(monkeypatch):
+    device = Slow(monkeypatch)
+    broken = Failure(Status.RUN_FAILED, "no luck")
+    device.checks = lambda each: device.wait(each) or (broken if each in TILED[:2] else None)
+    selector = device.selector(candidates=TILED)
+    sources = [selector.tune(PROBLEM, budget_s=1e-6).source for _ in range(3)]
+    assert sources == ["predicted", "predicted", "measured"]
 
 
 def test_a_budget_that_is_enough_changes_nothing_but_the_samples(monkeypatch):

@@ -160,6 +160,29 @@ def test_the_reverse_order_never_exceeds_the_limit(mode, source):
     assert (limited.source, limited.winner.candidate) == (source, UNSPLIT[0])
 
 
+def test_what_cannot_fit_takes_none_of_the_k_places():
+    runtime, problem = ScriptedRuntime(), Gemm(16, 1024, 8192, "bf16")
+    result = runtime.selector(filters=QUIET, model="none").tune(problem, workspace_limit=0)
+    fitting = [each for each in ranked(problem) if not each.workspace_bytes(problem)]
+    assert ranked(problem).index(fitting[0]) >= 5
+    assert (runtime.batches[0], "failed" in (result.note or "")) == (fitting[:5], False)
+
+
+def test_a_full_search_under_a_roomier_limit_serves_a_tighter_one():
+    selector = device().selector(filters=QUIET)
+    assert selector.tune(PROBLEM, mode="full", workspace_limit="256KiB").incomplete
+    assert selector.tune(PROBLEM, workspace_limit=0).source == "stored"
+    assert selector.tune(PROBLEM, workspace_limit="512KiB").source == "measured"
+
+
+def test_under_a_filter_the_incumbent_is_still_in_the_race_and_goes_first():
+    runtime = ScriptedRuntime(time=lambda each: 1.0 if each == TILED[70] else 9.0)
+    selector = runtime.selector(filters=Filters(TILED[0]))
+    selector.tune(PROBLEM, mode="full")
+    assert selector.tune(PROBLEM, k=2, refresh=True).winner.candidate == TILED[70]
+    assert runtime.batches[-1] == [TILED[70], *TILED[1:3]]
+
+
 def test_an_option_marks_a_short_search_as_the_best_anyway():
     selector = device().selector(
         filters=Filters(warn_of_shortfall=False, best_despite_shortfall=True)

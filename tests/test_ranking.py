@@ -72,6 +72,7 @@ def test_a_users_ranking_sees_only_timed_trials_and_binds_only_that_user(tmp_pat
 
     def slowest_first(trial):
         seen.add((trial.status, trial.samples_us[0]))
+        assert trial.predicted_us > 0 <= trial.estimated_workspace_bytes
         return -trial.time_us
 
     def selector(device, **timing):

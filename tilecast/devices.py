@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import re
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
-from tilecast.bench import cuda_driver
+from tilecast.bench import cuda_driver, hip_driver
 from tilecast.bench.cpu_runtime import CpuRuntime
+from tilecast.bench.driver import Driver
 from tilecast.bench.gpu_runtime import GpuRuntime
 from tilecast.bench.replay import ReplayRuntime
 from tilecast.bench.runtime import Runtime
@@ -24,7 +27,7 @@ from tilecast.hardware_models.present_gpu import describe_present_gpu
 from tilecast.settings import Settings
 
 _AMD_DRIVER = Path("/dev/kfd")
-_NO_HIP = "tilecast has no runtime for AMD GPUs"
+_KINDS = {"cpu": "the CPU", "nvidia": "an NVIDIA GPU", "amd": "an AMD GPU"}
 
 
 def open_runtime(
@@ -35,32 +38,51 @@ def open_runtime(
     cache: str | None = None,
 ) -> Runtime:
     """`cache` is the state in which candidates are timed, or None for the device's own."""
-    kind, _, detail = str(device).strip().partition(":")
+    name = str(device).strip()
+    kind, _, detail = (next(_present_gpus(), "cpu") if name.lower() == "auto" else name).partition(
+        ":"
+    )
     kind = kind.lower()
-    if kind == "auto" and not detail:
-        kind = _best_present()
 
     def compilers(hardware: Hardware) -> Compilers:
         return Compilers.for_hardware(hardware, settings.c_compiler, settings.cache)
 
     if kind == "cpu" and not detail:
-        _require_vendor(description, "cpu", "the CPU")
+        _require_vendor(description, "cpu")
         if cache == "cold":
             raise InvalidInputError("a CPU's cache is shared, and cannot be held cold; use warm")
         hardware = (description or load_hardware("cpu")).with_budget(cus)
         return CpuRuntime(hardware, compilers(hardware))
-    if kind == "cuda" and re.fullmatch("[0-9]{0,9}", detail):
-        _require_vendor(description, "nvidia", "an NVIDIA GPU")
-        driver = cuda_driver.CudaDriver(int(detail or 0))
+    if kind in ("cuda", "hip") and re.fullmatch("[0-9]{0,9}", detail):
+        if kind == "cuda":
+            _require_vendor(description, "nvidia")
+        driver = _driver(f"{kind}:{detail or 0}", settings)
+        _require_vendor(description, driver.reported.vendor)
         hardware = describe_present_gpu(driver.reported, description).with_budget(cus)
         return GpuRuntime(driver, hardware, compilers(hardware), cache or "cold")
-    if kind == "hip":
-        raise UnavailableError(f"{_NO_HIP}; rank for one with `tilecast rank --hardware mi300x`")
     if kind == "replay" and detail:
         if description is None or description.is_cpu:
             raise InvalidInputError("a table does not say which GPU made it; give --hardware too")
         return _replay(user_path(detail, "the table"), description.with_budget(cus))
-    raise InvalidInputError(f"unknown device {device!r}; use auto, cpu, cuda:N or replay:TABLE")
+    raise InvalidInputError(
+        f"unknown device {device!r}; use auto, cpu, cuda:N, hip:N or replay:TABLE"
+    )
+
+
+def present_devices() -> dict[str, Hardware]:
+    """Every device that can be tuned on, the preferred one first."""
+    settings = Settings.from_environment()
+    gpus = {
+        name: describe_present_gpu(_driver(name, settings).reported) for name in _present_gpus()
+    }
+    return gpus | {"cpu": load_hardware("cpu")}
+
+
+def _driver(name: str, settings: Settings) -> Driver:
+    kind, _, index = name.partition(":")
+    if kind == "cuda":
+        return cuda_driver.CudaDriver(int(index))
+    return hip_driver.HipDriver(int(index), settings.counts_pairs)
 
 
 def _replay(table: Path, description: Hardware) -> Runtime:
@@ -68,35 +90,34 @@ def _replay(table: Path, description: Hardware) -> Runtime:
     return ReplayRuntime(description, read_tables([table], Schema()).times, digest.hexdigest()[:12])
 
 
-def present_devices() -> dict[str, Hardware]:
-    """Every device that can be tuned on, the preferred one first."""
-    gpus = {
-        f"cuda:{index}": describe_present_gpu(cuda_driver.CudaDriver(index).reported)
-        for index in range(_usable_gpus())
-    }
-    return gpus | {"cpu": load_hardware("cpu")}
-
-
-def _best_present() -> str:
-    return "cuda" if _usable_gpus() else "cpu"
-
-
-def _usable_gpus() -> int:
-    """Says so when a GPU seems to be there and cannot be used."""
-    reason = _NO_HIP if _AMD_DRIVER.exists() else None
-    if cuda_driver.driver_is_installed():
+def _present_gpus() -> Iterator[str]:
+    """Says so when a GPU seems to be there and none can be used."""
+    reason, found = None, False
+    for kind, seems_present, count in (
+        ("cuda", cuda_driver.driver_is_installed, cuda_driver.device_count),
+        ("hip", _amd_seems_present, hip_driver.device_count),
+    ):
         try:
-            return cuda_driver.device_count()
+            for index in range(count() if seems_present() else 0):
+                found = True
+                yield f"{kind}:{index}"
         except UnavailableError as error:
             reason = str(error)
-    if reason:
+    if reason and not found:
         warnings.warn(f"only the CPU is in use: {reason}", TilecastWarning, stacklevel=1)
-    return 0
 
 
-def _require_vendor(description: Hardware | None, vendor: str, device: str) -> None:
+def _amd_seems_present() -> bool:
+    """Importing the bindings takes most of a second. Under WSL there is no /dev/kfd."""
+    try:
+        return _AMD_DRIVER.exists() or bool(ctypes.CDLL("libamdhip64.so"))
+    except OSError:
+        return False
+
+
+def _require_vendor(description: Hardware | None, vendor: str) -> None:
     if description and description.vendor != vendor:
         raise InvalidInputError(
-            f"{description.name} does not describe the device, which is {device}; leave the "
-            "hardware out, or use `tilecast rank` for a device that is absent"
+            f"{description.name} does not describe the device, which is {_KINDS[vendor]}; leave "
+            "the hardware out, or use `tilecast rank` for a device that is absent"
         )

@@ -91,7 +91,11 @@ class Scope:
 
     def covers(self, clauses: Iterable[str]) -> bool:
         """Whether a search under those clauses saw every candidate that this scope allows."""
-        return self.clauses.issuperset(clauses)
+        limit = self.workspace_limit
+        roomier = (each.removeprefix(workspace_clause("")) for each in set(clauses) - self.clauses)
+        return all(
+            limit is not None and each.isdecimal() and int(each) >= limit for each in roomier
+        )
 
     def objection(
         self, candidate: Candidate, problem: Gemm, need: int | None = None
@@ -108,7 +112,7 @@ class Scope:
         return not self.rules or self.objection(candidate, problem, need) is None
 
 
-def workspace_clause(limit: int) -> str:
+def workspace_clause(limit: object) -> str:
     return f"workspace<={limit}"
 
 

@@ -14,7 +14,7 @@ from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.gemm import Gemm, with_dtype
-from tilecast.offers import Known, Offers
+from tilecast.offers import NO_KNOWLEDGE, Knowledge, Known, Offers
 from tilecast.predictor.model import Model
 from tilecast.predictor.solution import Solution, Solutions
 
@@ -136,9 +136,9 @@ class Lookup:
 
         return (self._standing or Scope()).narrowed(only, limit)
 
-    def _known(self, problem: Gemm, scope: Scope | None) -> Known | None:
+    def _knowledge(self, problem: Gemm, scope: Scope | None) -> Knowledge:
         """A selector with a device has a store to ask."""
-        return None
+        return NO_KNOWLEDGE
 
     def _known_solution(self, problem: Gemm, known: Known) -> Solution:
         return self._offers.solution(problem, known.candidate, known.source, known.time_us)
@@ -185,12 +185,14 @@ class Lookup:
             return self._find_foreign(problem, k, scope)
         if type(problem) is not Gemm or not problem.dtype:
             problem = self._gemm(problem)
-        known = self._known(problem, scope)
-        if not known and offers.is_plain and not (scope and scope.rules):
+        knowledge = self._knowledge(problem, scope)
+        if knowledge is NO_KNOWLEDGE and offers.is_plain and not (scope and scope.rules):
             top = rankers.ranker(problem).top(problem, k)
             if len(top) == k:
                 return top
-        found = _allowed(offers, problem, k, scope, unranked)
+        known, failed = knowledge
+        found = _allowed(offers, problem, min(k + len(failed), sys.maxsize), scope, unranked)
+        found = [each for each in found if each.candidate not in failed][:k]
         if known:
             first = self._known_solution(problem, known)
             found = [first, *(other for other in found if other.candidate != known.candidate)][:k]

@@ -34,6 +34,15 @@ class Known(NamedTuple):
     primed: bool
 
 
+class Knowledge(NamedTuple):
+    winner: Known | None
+    # Those that have been seen to crash, or to give a wrong result.
+    failed: frozenset[Candidate]
+
+
+NO_KNOWLEDGE = Knowledge(None, frozenset())
+
+
 class Choice(NamedTuple):
     """What the caller chose, whatever the model."""
 

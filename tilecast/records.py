@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from tilecast.bench.failures import Failure
+from tilecast.bench.priming import PrimingVariant
 from tilecast.bench.runtime import Setup
 from tilecast.filters import Scope
 from tilecast.hardware_models.errors import TilecastWarning
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.catalogue import candidate_from, kernel_versions
+from tilecast.kernels.family import PRIME
 from tilecast.kernels.gemm import Gemm
 from tilecast.kernels.trial import ATTEMPTED, Status, Trial
-from tilecast.offers import Known, Offers
+from tilecast.offers import NO_KNOWLEDGE, Knowledge, Known, Offers
 from tilecast.predictor.measurements import Measurements
 from tilecast.refinement import ModelShelf
 from tilecast.store import keys, trial_rows
@@ -63,76 +65,72 @@ class Records:
         for path in frozen:
             self._add_frozen(path)
 
-    def known(self, problem: Gemm, scope: Scope, offers: Offers) -> Known | None:
+    def knowledge(self, problem: Gemm, scope: Scope, offers: Offers) -> Knowledge:
         """The best that is known: one that settles the question, if there is any."""
-        fallback = None
-        for source, entry in self._answers(problem, scope):
-            finished, current = entry.outcome == Outcome.FINISHED, entry.key == self._key(problem)
-            for place, trial in enumerate(self._ranking(entry)):
-                need = trial.workspace_bytes
-                if offers.offers(problem, trial.candidate) and scope.allows(
-                    trial.candidate, problem, need
-                ):
-                    # What a guided search left behind its winner may not be the best of the rest.
-                    settles = finished and (place == 0 or entry.search == "full")
-                    # A frozen pick outlives a new compiler or kernel version, but not its time.
-                    time_us = trial.time_us if current else None
-                    origin = source if settles else "partial"
-                    known = Known(trial.candidate, origin, entry.search, time_us, entry.primed)
-                    if settles:
-                        return known
-                    fallback = fallback or known
-                    break
-        return fallback
+        key = self._key(problem)
+        stored, frozen = self._store.entries(key), self._frozen_answers(problem)
+        if not (stored or frozen):
+            return NO_KNOWLEDGE
+        failed, fallback = self._failed(key, stored), None
+        holding = list(standing([*stored, *frozen]))
+        for entry in (*(e for e in stored if e.key == key and e.search), *frozen):
+            ranking = self._ranking(entry, problem, offers) if scope.covers(entry.scope) else ()
+            for place, trial in enumerate(ranking):
+                candidate, need = trial.candidate, trial.workspace_bytes
+                if candidate in failed or not scope.allows(candidate, problem, need):
+                    continue
+                if not offers.offers(problem, candidate):
+                    continue
+                # What a guided search left behind its winner may not be the best of the rest.
+                settles = entry.outcome == Outcome.FINISHED and entry in holding
+                settles &= place == 0 or entry.search == "full"
+                source = ("stored" if entry.uid else "frozen") if settles else "partial"
+                # A frozen pick outlives a new compiler or kernel version, but its time does not.
+                time_us = trial.time_us if entry.key == key else None
+                known = Known(candidate, source, entry.search, time_us, entry.primed)
+                if settles:
+                    return Knowledge(known, failed)
+                fallback = fallback or known
+                break
+        return Knowledge(fallback, failed)
 
-    def ranking(self, problem: Gemm, scope: Scope) -> list[Trial]:
+    def ranking(self, problem: Gemm, scope: Scope, offers: Offers) -> list[Trial]:
         """The timed trials of the newest search that answers, best first."""
         key = self._key(problem)
-        current = (entry for _, entry in self._answers(problem, scope) if entry.key == key)
+        current = (entry for entry in self._answers(problem, scope) if entry.key == key)
         entry = min(current, key=lambda each: each.outcome != Outcome.FINISHED, default=None)
-        return list(self._ranking(entry)) if entry else []
+        return list(self._ranking(entry, problem, offers)) if entry else []
 
-    def incumbents(self, problem: Gemm) -> list[Candidate]:
+    def incumbents(self, problem: Gemm, scope: Scope) -> list[Candidate]:
         """The last winners on this device, under whatever conditions: worth a place in a race."""
         key = self._key(problem)
-        stored = [
-            entry
-            for entry in standing(self._store.entries(key))
-            if entry.outcome == Outcome.FINISHED
-            and not entry.scope
-            and entry.key.chosen == key.chosen
-        ]
-        hit = [entry for entry in stored if entry.key == key][:1]
-        frozen = [
-            entry for entry in self._frozen_for(problem) if entry.key.question == key.question
-        ]
-        found = (self._candidate(entry.first) for entry in (*hit, *stored[:1], *frozen))
-        return list(dict.fromkeys(filter(None, found)))
+        finished = [e for e in self._answers(problem, scope) if e.outcome == Outcome.FINISHED]
+        hit = [entry for entry in finished if entry.key == key][:1]
+        entries = (*hit, *finished[:1], *(entry for entry in finished if not entry.uid))
+        return list(dict.fromkeys(filter(None, (self._candidate(e.first) for e in entries))))
 
     def unfinished(self, problem: Gemm, scope: Scope, primed: bool) -> Finding | None:
         """The search to carry on from, with the trials that still hold."""
         key = self._key(problem)
-        searches = (e for e in self._store.entries(key) if e.key == key and e.search)
+        stored = self._store.entries(key)
+        searches = (entry for entry in stored if entry.key == key and entry.search)
         entry = next((each for each in searches if scope.covers(each.scope)), None)
         if entry is None or entry.outcome != Outcome.UNFINISHED or entry.primed != primed:
             return None
-        # A failure is cheap to meet again, unless it is a crash, and those are kept apart.
-        kept = (Status.TIMED, Status.CUT_OFF, Status.WRONG_OUTPUT, Status.FINALISE_FAILED)
+        # Whether a crash still stands is for its own entry to say.
+        crashed = {self._candidate(e.first) for e in stored if e.outcome == Outcome.CRASHED}
         trials = [
             trial
             for trial in self._trials(self._store.rows(entry))
-            if trial.status in kept and not trial.temporary
+            if not trial.temporary and (trial.time_us or trial.candidate not in crashed)
         ]
         return Finding(entry.search, False, entry.scope, primed, entry.busy, trials)
 
     def crashes(self, problem: Gemm) -> dict[Candidate, Failure]:
-        """Under this compiler, and of each family's present version."""
         key, found = self._key(problem), dict[Candidate, Failure]()
         for entry in open_crashes(self._store.entries(key)):
-            kernel = entry.first.kernel
-            same_code = entry.key.versions.get(kernel) == key.versions.get(kernel)
             candidate, failure = self._candidate(entry.first), trial_rows.failure_of(entry.first)
-            if same_code and entry.key.compiler == key.compiler and candidate and failure:
+            if candidate and failure and _same_code(entry.key, key, candidate):
                 found.setdefault(candidate, failure)
         return found
 
@@ -179,23 +177,44 @@ class Records:
     def close(self) -> None:
         self._store.close()
 
-    def _answers(self, problem: Gemm, scope: Scope) -> Iterator[tuple[str, Entry]]:
+    def _answers(self, problem: Gemm, scope: Scope) -> Iterator[Entry]:
+        """To this question, under any compiler or version."""
         key = self._key(problem)
-        stored = self._store.entries(key)
-        frozen = [e for e in self._frozen_for(problem) if e.key.question == key.question]
-        for entry in standing([*stored, *frozen]):
-            if scope.covers(entry.scope) and (entry.key == key or not entry.uid):
-                yield "stored" if entry.uid else "frozen", entry
+        for entry in standing([*self._store.entries(key), *self._frozen_answers(problem)]):
+            if scope.covers(entry.scope) and entry.key.question == key.question:
+                yield entry
 
-    def _ranking(self, entry: Entry) -> Iterator[Trial]:
+    def _frozen_answers(self, problem: Gemm) -> list[Entry]:
+        entries = self._frozen_for(problem)
+        return [each for each in entries if each.key.question == self._key(problem).question]
+
+    def _failed(self, key: Key, stored: Sequence[Entry]) -> frozenset[Candidate]:
+        """Those whose latest trial on this problem was wrong, crashed or evicted them."""
+        if not (stored and self._store.has_failures(key)):
+            return frozenset()
+        crashes, sound = list(open_crashes(stored)), dict[Candidate, bool]()
+        for entry in stored:
+            mishap = entry.outcome == Outcome.EVICTED or entry in crashes
+            for row in self._store.rows(entry):
+                telling = mishap or row.time_us or row.status == Status.WRONG_OUTPUT
+                candidate = self._candidate(row) if telling else None
+                if candidate and _same_code(entry.key, key, candidate):
+                    sound.setdefault(candidate, bool(row.time_us))
+        return frozenset(candidate for candidate, is_sound in sound.items() if not is_sound)
+
+    def _ranking(self, entry: Entry, problem: Gemm, offers: Offers) -> Iterator[Trial]:
         """Most callers need only the first, which the entry has already."""
-        if not entry.uid or not self._reorder:
-            if not (winner := list(self._trials([entry.first]))):
+        if not (entry.uid and self._reorder):
+            if not (entry.first.time_us and (winner := list(self._trials([entry.first])))):
                 return
             yield from winner
-        if entry.uid:
-            timed = [t for t in self._trials(self._store.rows(entry)) if t.status is Status.TIMED]
-            yield from self._reorder(timed) if self._reorder else itertools.islice(timed, 1, None)
+        if not entry.uid:
+            return
+        timed = [t for t in self._trials(self._store.rows(entry)) if t.status is Status.TIMED]
+        if self._reorder:
+            yield from self._reorder([_as_when_timed(trial, problem, offers) for trial in timed])
+        else:
+            yield from timed[1:]
 
     def _trials(self, rows: Sequence[Row]) -> Iterator[Trial]:
         for row in rows:
@@ -205,7 +224,9 @@ class Records:
                 yield trial
 
     def _candidate(self, row: Row) -> Candidate | None:
-        return candidate_from(row.kernel, row.config, self._families)
+        config = {knob: value for knob, value in row.config.items() if knob != PRIME}
+        candidate = candidate_from(row.kernel, config, self._families)
+        return PrimingVariant.of(candidate) if candidate and PRIME in row.config else candidate
 
     def _key(self, problem: Gemm) -> Key:
         return Key(keys.problem_key(problem), *self._key_fields)  # type: ignore[arg-type]
@@ -226,6 +247,22 @@ class Records:
                 TilecastWarning,
                 stacklevel=1,
             )
+
+
+def _same_code(then: Key, now: Key, candidate: Candidate) -> bool:
+    kernel = candidate.kernel
+    return then.compiler == now.compiler and then.versions.get(kernel) == now.versions.get(kernel)
+
+
+def _as_when_timed(trial: Trial, problem: Gemm, offers: Offers) -> Trial:
+    """With what is not stored, because it is no measurement."""
+    candidate = trial.candidate
+    solution = offers.offers(problem, candidate) and offers.solution(problem, candidate, "stored")
+    return replace(
+        trial,
+        predicted_us=solution.predicted_us if solution else None,
+        estimated_workspace_bytes=candidate.workspace_bytes(problem),
+    )
 
 
 def _digest(selection: Sequence[str] | None) -> str:

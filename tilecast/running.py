@@ -27,7 +27,7 @@ def run_first(
     forget: Callable[[Gemm], object],
 ) -> None:
     """A stored winner that fails is evicted, so that the next tuning replaces it."""
-    reason, failed = "no candidate applies", set()
+    reason, failed = "no candidate applies, or all are known to fail", set()
     for solution in preferences:
         if (candidate := solution.candidate) in failed or not _fits(
             tuner, problem, candidate, scope

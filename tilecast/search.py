@@ -8,18 +8,25 @@ from collections.abc import Collection, Sequence
 from tilecast.bench.tryout import Tryout
 from tilecast.doubt import Forecast
 from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.trial import FAILURES
 
 _COSTLY_LEAD = 1.05
 _ON_PROBATION = "the model was wrong on a recent problem"
 
 
 class Search:
-    """`ordinary` are the candidates that the filters allow, best first."""
+    """`ordinary` are the candidates that the filters allow, best first. The `incumbents` among
+    them are always in the race, and go first in case time is short."""
 
     def __init__(
-        self, tryout: Tryout, ordinary: Sequence[Candidate], last_resorts: Sequence[Candidate]
+        self,
+        tryout: Tryout,
+        ordinary: Sequence[Candidate],
+        last_resorts: Sequence[Candidate],
+        incumbents: Sequence[Candidate],
     ) -> None:
         self._tryout, self._ordinary, self._last_resorts = tryout, ordinary, last_resorts
+        self._incumbents = [candidate for candidate in incumbents if candidate in ordinary]
         # Whether widening found a winner well ahead of the model's picks.
         self.model_was_wrong = False
 
@@ -29,7 +36,7 @@ class Search:
         return [candidate for candidate in self._ordinary if candidate not in taken]
 
     def full(self) -> None:
-        self._race(self.waiting)
+        self._race([*self._incumbents, *self.waiting])
         if not self._tryout.times:
             self._race(self._last_resorts)
 
@@ -41,18 +48,25 @@ class Search:
         With no `k`, it times as many as could still win. If `wary`, it checks the model even
         when nothing surprises.
         """
-        tryout, ranked = self._tryout, forecast.ranked
-        leading = set(ranked[:k] if k else forecast.contenders({}, ranked))
-        tryout.admit([c for c in self._ordinary if c in leading or c in extras])
+        tryout = self._tryout
+        # One that is known not to fit takes no place, though its trial will say that it was due.
+        fitting = [candidate for candidate in forecast.ranked if tryout.may_fit(candidate)]
+        leading = fitting[:k] if k else forecast.contenders({}, fitting)
+        due = forecast.ranked[: forecast.ranked.index(leading[-1])] if leading else forecast.ranked
+        picks = {*leading, *extras, *(each for each in due if not tryout.may_fit(each))}
+        tryout.admit([*self._incumbents, *(each for each in self._ordinary if each in picks)])
         # Each failure pulls in the next candidate, so long as the model has some credit.
-        while 0 < (passed := self._passed(forecast)) < len(leading) and self._can_go_on:
+        while (passed := self._passed(forecast)) < len(leading) and self._can_go_on:
+            if not passed and any(trial.status in FAILURES for trial in tryout.trials.values()):
+                break
             tryout.admit(self.waiting[: len(leading) - passed])
         tryout.time()
         if tryout.out_of_time:
             return None
         if not self._times(forecast):
             self.full()
-            return f"all of the model's top {len(leading)} failed, so every candidate was tried"
+            failed = f"all of the model's top {len(leading)} failed, so every candidate was tried"
+            return failed if leading else None
         while not (surprise := forecast.contradiction(self._times(forecast))) and not k:
             contenders = forecast.contenders(self._times(forecast), self.waiting)
             if not (contenders and self._can_go_on):

@@ -16,7 +16,7 @@ from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.family import Family
 from tilecast.kernels.gemm import Gemm
 from tilecast.lookup import Lookup, checked_k
-from tilecast.offers import Known, Offers, checked_choice
+from tilecast.offers import NO_KNOWLEDGE, Knowledge, Known, Offers, checked_choice
 from tilecast.predictor.solution import Solution
 from tilecast.predictor.suitability import ModelChoice, chosen_model
 
@@ -80,7 +80,7 @@ class Selector(Lookup):
         timing: Timing | str | None = None,
         isolate: Isolation | bool = False,
     ) -> Self:
-        """A selector that can tune and run, on `auto`, `cpu`, `cuda:N` or `replay:TABLE`.
+        """A selector that can tune and run, on `auto`, `cpu`, `cuda:N`, `hip:N` or `replay:TABLE`.
 
         `store` is a folder: None for the user's default, False to keep results in memory.
         `frozen` is one or more read-only files of winners that lie under the store. `hardware`
@@ -193,7 +193,7 @@ class Selector(Lookup):
         """Each family's best measured candidate in the stored search, fastest first."""
         problem, scope, offers = self._gemm(problem), self._scope(), self._offers
         best: dict[Family, Solution] = {}
-        for trial in self._device().records.ranking(problem, scope):
+        for trial in self._device().records.ranking(problem, scope, offers):
             each = trial.candidate
             if each.family in best or not scope.allows(each, problem, trial.workspace_bytes):
                 continue
@@ -248,10 +248,10 @@ class Selector(Lookup):
             )
         return self._tuner
 
-    def _known(self, problem: Gemm, scope: Scope | None) -> Known | None:
+    def _knowledge(self, problem: Gemm, scope: Scope | None) -> Knowledge:
         if self._tuner is None:
-            return None
-        return self._tuner.records.known(problem, scope or self._scope(), self._offers)
+            return NO_KNOWLEDGE
+        return self._tuner.records.knowledge(problem, scope or self._scope(), self._offers)
 
     def _unmeasured(
         self, problem: Gemm, request: Request, key: tuple[Any, ...], may_build: bool = False
@@ -259,7 +259,7 @@ class Selector(Lookup):
         """The stored answer, or in predict mode any answer."""
         from tilecast.results import TuneResult
 
-        cache, known = self._cache, self._known(problem, request.scope)
+        cache, known = self._cache, self._knowledge(problem, request.scope).winner
         if known and self._settles(problem, known, request, may_build):
             result = TuneResult(self._known_solution(problem, known), "stored")
             # A lookup may have cached a prediction before another process stored this.
@@ -268,7 +268,7 @@ class Selector(Lookup):
         if request.mode != "predict":
             return None
         if not (best := self._find_within(problem, 1, request.scope)):
-            why = best.note or "no candidate applies"
+            why = best.note or "no candidate applies, or all are known to fail"
             raise InvalidInputError(f"nothing is predicted for {problem}: {why}; tune it")
         miss = self._miss(problem, request) if self._tuner else None
         if best[0].source == "partial":
@@ -295,7 +295,7 @@ class Selector(Lookup):
         return None
 
     def _miss(self, problem: Gemm, request: Request) -> str | None:
-        known = self._known(problem, request.scope)
+        known = self._knowledge(problem, request.scope).winner
         wanted = known and known.time_us and known.source != "partial"
         more = self._wants_more(known, request) if known and wanted else None
         return more or self._device().records.miss(problem, request.scope)

@@ -64,7 +64,7 @@ class _Measurement:
         self._started, records = time.perf_counter(), tuner.records
         self._ledger = ledger = Ledger(problem, offers, request.scope)
         self._primed = request.priming != "off" and any(f.can_prime for f in offers.families)
-        self._incumbents = records.incumbents(problem) if request.uses_store else []
+        self._incumbents = records.incumbents(problem, request.scope) if request.uses_store else []
         self._earlier = None
         if request.uses_store and not request.refresh:
             self._earlier = records.unfinished(problem, request.scope, self._primed)
@@ -76,7 +76,7 @@ class _Measurement:
         )
         earlier = list(filter(ledger.allows, self._earlier.trials)) if self._earlier else []
         self._tryout = Tryout(tuner.runtime, problem, terms, earlier)
-        self._search = Search(self._tryout, ledger.ordinary, ledger.last_resorts)
+        self._search = Search(self._tryout, ledger.ordinary, ledger.last_resorts, self._incumbents)
 
     def run(self) -> TuneResult:
         note = shortage = None
@@ -107,9 +107,7 @@ class _Measurement:
         firsts = {each.candidate.family: each.candidate for each in reversed(modelled)}
         own = [firsts[family] for family in self._offers.own_families if family in firsts]
         wary, forecast = tuner.probation > 0, Forecast.of(modelled, self._offers)
-        note = search.guided(
-            forecast, self._request.k, {*self._incumbents, *unmodelled, *own}, wary
-        )
+        note = search.guided(forecast, self._request.k, {*unmodelled, *own}, wary)
         tuner.probation = _PROBATION if search.model_was_wrong else tuner.probation - wary
         return note or (self._offers.why_no_model() if unmodelled else None)
 
@@ -117,7 +115,7 @@ class _Measurement:
         if self._tryout.out_of_time:
             return _OUT_OF_TIME
         starved = [trial for trial in self._tryout.trials.values() if trial.temporary]
-        return f"memory ran out for {starved[0].id}" if starved else None
+        return f"{starved[0].id} could not be tried: {starved[0].reason}" if starved else None
 
     def _trials(self, why_untried: str) -> list[Trial]:
         strategy, priming = self._tuner.timing.strategy, self._request.priming

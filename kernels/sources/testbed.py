@@ -72,7 +72,15 @@ def evict(filler: tl.tensor, sink: tl.tensor, block: tl.constexpr) -> None:
 
 
 @triton.jit
-def gate(flag: tl.tensor, patience: tl.tensor) -> None:
+def gate(flag: tl.tensor, patience: tl.tensor, atomically: tl.constexpr) -> None:
     """Holds the stream until the host raises the flag, but never for ever."""
-    while (tl.load(flag, volatile=True) == 0) & (patience > 0):
+    while (_poll(flag, atomically) == 0) & (patience > 0):
         patience -= 1
+
+
+@triton.jit
+def _poll(flag: tl.tensor, atomically: tl.constexpr) -> tl.tensor:
+    """For AMD, Triton drops `volatile` and then the whole loop. Adding zero compiles to a load."""
+    if atomically:
+        return tl.atomic_add(flag, 0, sem="relaxed", scope="sys")
+    return tl.load(flag, volatile=True)

@@ -11,9 +11,16 @@ def tiled_gemm(
     block_m: tl.constexpr, block_n: tl.constexpr, block_k: tl.constexpr, group_m: tl.constexpr,
     a_transposed: tl.constexpr, b_transposed: tl.constexpr,
     precision: tl.constexpr, reads_c: tl.constexpr, wide: tl.constexpr,
+    chiplets: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: (tiles of every batch entry, splits of K). Each split writes its own plane of c."""
     program, split = tl.program_id(0), tl.program_id(1)
+    if chiplets > 1:
+        # Programs are dealt to the chiplets in turn. This gives each a run of neighbouring tiles,
+        # so that its own L2 holds what they share.
+        programs, chiplet = tl.num_programs(0), program % chiplets
+        before = chiplet * (programs // chiplets) + tl.minimum(chiplet, programs % chiplets)
+        program = before + program // chiplets
     if wide:
         program, split = program.to(tl.int64), split.to(tl.int64)
         m, n, k = m.to(tl.int64), n.to(tl.int64), k.to(tl.int64)

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from functools import partial
 from unittest import mock
 
@@ -127,7 +128,7 @@ def test_out_of_memory_is_temporary(diary, tmp_path):
     for _ in range(2):
         result = tuned(candidates, tmp_path)
         assert (result.source, result.winner.config["fault"]) == ("measured", "none")
-        assert result.incomplete.startswith("memory ran out")
+        assert "could not be tried" in result.incomplete
         assert [(t.temporary, "memory" in t.reason) for t in result.trials[1:]] == [
             (True, True)
         ] * 2
@@ -159,6 +160,33 @@ def test_a_family_from_a_script_reaches_the_worker_and_its_warnings_come_back(
     with pytest.warns(TilecastWarning, match="cannot cache kernels"):
         (trial,) = attempted(tuned(Local().sweep(), keep_binaries=True))
     assert (trial.status, trial.binaries[0].code[:4]) == ("timed", b"\x7fELF")
+
+
+def test_a_worker_that_a_scheduler_stops_is_no_crash(diary, tmp_path):
+    candidates = Faulty(diary).sweep(fault=("none", "is_stopped"))
+    assert tuned(candidates, tmp_path).trials[1].temporary
+    assert "skipped" not in tuned(candidates, tmp_path).trials[1].reason
+
+
+def test_a_slow_reference_is_not_held_against_the_candidates():
+    class Pondered(Plain):
+        def reference(self, *arguments):
+            time.sleep(1.5)
+            return super().reference(*arguments)
+
+    assert tuned(Pondered().sweep(), limits=Isolation(run_timeout_s=1)).trials[0].status == "timed"
+
+
+def test_a_crash_while_priming_is_remembered_and_spares_the_candidate_itself(tmp_path):
+    class Fragile(Plain):
+        can_prime = True
+
+        def launch(self, kernel, *rest):
+            return os.abort() if kernel.get("prime") else super().launch(kernel, *rest)
+
+    for reason in ("crashed the worker", "skipped, because earlier it crashed the worker"):
+        (trial,) = tuned(Fragile().sweep(), tmp_path, priming="unprimed", refresh=True).trials
+        assert (trial.status, trial.priming_reason) == ("timed", f"{reason} with SIGABRT")
 
 
 def test_a_family_that_cannot_be_sent_is_named():

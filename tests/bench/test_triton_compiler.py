@@ -63,7 +63,7 @@ def test_every_supporting_kernel_compiles_in_worker_processes(compiling):
 triton_compiler._MOST_KERNELS_IN_THREADS = 0
 problem = Gemm(65536, 32769, 64, "bf16", "TN", beta=1.0)
 first, *_, last = (each.candidate for each in selector.find_all_solutions(problem))
-wanted = [*gated_timer.KERNELS, *gpu_testbed.testbed_kernels(problem)]
+wanted = [*gated_timer.timer_kernels(selector.hardware), *gpu_testbed.testbed_kernels(problem)]
 binaries = [builder._compilers.triton.compile(kernel) for kernel in wanted]
 binaries += builder.binaries(problem, first) + builder.binaries(problem, last)
 print(json.dumps([binary.name for binary in binaries]))

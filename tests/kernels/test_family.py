@@ -86,6 +86,7 @@ def test_a_bad_setting_names_the_knob_and_the_kernel(settings, message):
         (Plain, "give an instance"),
         (family(name="my kernel"), "needs a name"),
         (family(name="cpu_tiled"), "two families are named cpu_tiled"),
+        (family(__hash__=None), "write @dataclass"),
         (family(on_cpu=None), "set on_cpu"),
         (family(on_cpu=False), "is no candidate for cpu"),
         (family(launch=Family.launch), "give it a launch"),
@@ -232,6 +233,8 @@ def test_the_version_follows_the_source_and_the_settings(tmp_path):
         return made.version
 
     assert version("return 1") == version("return 1") != version("return 2")
+    assert version("pass\n SOURCE = 'one'") != version("pass\n SOURCE = 'two'")
+    assert version("CODE\nCODE = 'one'") != version("CODE\nCODE = 'two'")
     assert version("pass", unroll=2) != version("pass", unroll=4)
 
 

@@ -221,6 +221,12 @@ def test_only_moderate_scales_share_a_result(alpha, source):
     assert selector.tune(replace(PROBLEM, alpha=2, beta=1)).source == source
 
 
+def test_a_check_with_a_beta_of_one_does_not_vouch_for_another_beta():
+    selector = device().selector()
+    selector.tune(replace(PROBLEM, beta=1))
+    assert selector.tune(replace(PROBLEM, beta=0.5)).source == "measured"
+
+
 @pytest.mark.parametrize("options", [{"store": True}, {"store": ""}, {"frozen": False}])
 def test_what_is_no_path_is_refused(options):
     with pytest.raises(InvalidInputError, match="give a path, or leave it out"):

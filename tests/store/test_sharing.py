@@ -60,11 +60,13 @@ def test_hosts_share_results_through_files_that_never_change(host, home):
 
 
 def test_a_refresh_on_a_host_whose_clock_is_behind_still_takes_over(host, monkeypatch):
+    monkeypatch.setattr("platform.node", lambda: "node2")
     host("one").tune(FIRST)
-    monkeypatch.setattr("time.gmtime", lambda *_: (2001, 1, 1, 0, 0, 0, 0, 1, 0))
+    monkeypatch.setattr("platform.node", lambda: "node1")
+    monkeypatch.setattr("time.time", lambda: 1e9)
     best = ranked(FIRST)[3]
     host("slow", time=lambda each: 1.0 if each == best else 9.0).tune(FIRST, refresh=True)
-    assert host("one").find_best_solution(FIRST).candidate == best
+    assert [host(each).find_best_solution(FIRST).candidate for each in ("one", "new")] == [best] * 2
 
 
 def test_a_result_that_could_not_be_published_goes_with_the_next(host, monkeypatch):

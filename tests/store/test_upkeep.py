@@ -187,6 +187,20 @@ def test_a_stored_winner_that_fails_is_evicted_and_replaced(tmp_path):
     assert tuned(tmp_path).winner.candidate == RANKED[1]
 
 
+@pytest.mark.parametrize(
+    "failure", [Failure(Status.WRONG_OUTPUT, "no"), Failure(Status.RUN_FAILED, "no", crashed=True)]
+)
+def test_what_is_known_to_fail_is_never_looked_up_or_run(tmp_path, failure):
+    times = {RANKED[3]: 1.0, RANKED[4]: 2.0}
+    tuned(tmp_path, checks={RANKED[0]: failure}.get, time=lambda each: times.get(each, 9.0))
+    device = ScriptedRuntime(compiles={RANKED[3]: Failure(Status.COMPILE_FAILED, "gone")}.get)
+    with pytest.warns(TilecastWarning, match="is evicted"):
+        device.selector(store=tmp_path).run(PROBLEM)
+    assert device.ran == [RANKED[4]]
+    top = ScriptedRuntime().selector(store=tmp_path).find_top_solutions(PROBLEM, 4)
+    assert [each.candidate for each in top] == [RANKED[at] for at in (4, 1, 2, 5)]
+
+
 def test_no_other_kernel_runs_on_a_c_that_a_failed_one_may_have_changed():
     device = ScriptedRuntime(compiles=lambda _: Failure(Status.RUN_FAILED, "halfway"))
     with pytest.raises(TuningError, match="halfway; c may have been changed"):

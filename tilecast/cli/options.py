@@ -22,7 +22,7 @@ Batch = Annotated[int, typer.Option(help="How many such products at once.")]
 Alpha = Annotated[float, typer.Option(help="Scales the product.")]
 Beta = Annotated[float, typer.Option(help="Adds this much of the old C.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda:N or replay:TABLE.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda:N, hip:N or replay:TABLE.")]
 Described = Annotated[
     str | None, typer.Option(help="A GPU's name, cpu, or a TOML file. Default: this machine's.")
 ]

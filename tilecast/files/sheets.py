@@ -64,12 +64,12 @@ class Sheet:
                 yield row if len(row) == width else row[:width]
 
 
-def content_of(path: Path) -> bytes:
+def content_of(path: Path, most_bytes: int = _LARGEST_BYTES + 1) -> bytes:
     try:
         with path.open("rb") as file:
             compressed = file.peek(2)[:2] == b"\x1f\x8b"
             stream: io.BufferedIOBase = gzip.GzipFile(fileobj=file) if compressed else file
-            content = stream.read(_LARGEST_BYTES + 1)
+            content = stream.read(most_bytes)
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise InvalidInputError(f"cannot read {path}: {reason}; check the file") from None

@@ -7,6 +7,8 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ _ROW = ", ".join(Row._fields)
 _ENTRIES = f"""
     SELECT {", ".join(transfer.SEARCH_COLUMNS)}, {_ROW}
     FROM searches JOIN trials ON search_id = id AND place = 0
-    WHERE {{}} ORDER BY created_utc DESC, id DESC"""
+    WHERE {{}} ORDER BY created_utc DESC, uid DESC"""
 _ROWS = f"SELECT {_ROW} FROM searches JOIN trials ON search_id = id WHERE uid = ? ORDER BY place"
 _ON_DEVICE = "problem = ? AND device = ? AND compute_units = ?"
 _MEASURED = """device = ? AND compute_units = ? AND compiler = ? AND timing = ? AND kernels = ?
@@ -57,6 +59,11 @@ class Store:
     def rows(self, entry: Entry) -> list[Row]:
         return [row for each in self.database.read(_ROWS, (entry.uid,)) if (row := _row(each))]
 
+    def has_failures(self, key: Key) -> bool:
+        query = f"""SELECT 1 FROM searches JOIN trials ON search_id = id
+            WHERE {_ON_DEVICE} AND time_us IS NULL LIMIT 1"""
+        return bool(self.database.read(query, key[:3]))
+
     def timed_trials(self, conditions: Conditions) -> list[tuple[str, str, str, float]]:
         """Each one's problem, kernel, config and time."""
         return self.database.read(_TIMED_TRIALS, conditions)
@@ -69,11 +76,11 @@ class Store:
         """Dates it and names it. Says whether it reached the disk."""
 
         def write(database: sqlite3.Connection) -> None:
-            # Another host's clock may be ahead, and the newer entry must still come first.
             query = f"SELECT max(created_utc) FROM searches WHERE {_ON_DEVICE}"
             (newest,) = database.execute(query, entry.key[:3]).fetchone()
-            now = max(time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), str(newest or ""))
-            dated = entry._replace(created_utc=now, uid=os.urandom(16).hex())
+            dated = entry._replace(
+                created_utc=_later_than(str(newest or "")), uid=os.urandom(16).hex()
+            )
             transfer.insert(database, [transfer.record_of(dated, [entry.first, *rest])])
 
         return self.database.write(write)
@@ -84,6 +91,16 @@ class Store:
     def _entries(self, where: str, values: Iterable[object]) -> list[Entry]:
         found = self.database.read(_ENTRIES.format(where), tuple(values))
         return [entry for columns in found if (entry := _entry(columns))]
+
+
+def _later_than(newest: str) -> str:
+    """Now, unless another host's clock is ahead: every reader must put the entries in one order."""
+    now = datetime.fromtimestamp(time.time(), UTC)
+    with suppress(ValueError, TypeError, OverflowError):
+        # Older entries have whole seconds.
+        step = timedelta(microseconds=1) if "." in newest else timedelta(seconds=1)
+        now = max(now, datetime.fromisoformat(newest) + step)
+    return now.strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
 def _entry(columns: Sequence[Any]) -> Entry | None:

@@ -20,15 +20,15 @@ def sizes_key(problem: Gemm) -> str:
 
 def problem_key(problem: Gemm) -> str:
     p = problem
-    alpha, beta = _scale_key(p.alpha, default=1), _scale_key(p.beta, default=0)
+    alpha, beta = _scale_key(p.alpha), _scale_key(p.beta)
     return f"{sizes_key(p)}{p.dtype} {p.layout} batch={p.batch} alpha={alpha} beta={beta}"
 
 
-def _scale_key(scale: float, default: int) -> str:
-    """A scale's value changes no kernel, so moderate ones share a result. An extreme one hides
-    one of the two terms from the output check, so its winner is trusted for it alone."""
-    if scale == default:
-        return str(default)
+def _scale_key(scale: float) -> str:
+    """A scale's value changes no kernel, so moderate ones share a result. With 1, the output
+    check passes a kernel that ignores it, and an extreme one hides a term from the check."""
+    if scale in (0, 1):
+        return str(int(scale))
     return "any" if 1 / 16 <= abs(scale) <= 16 else repr(scale)
 
 

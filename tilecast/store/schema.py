@@ -47,8 +47,10 @@ def _to_version_2(database: sqlite3.Connection) -> None:
         "published INTEGER NOT NULL DEFAULT 0",
     ):
         database.execute(f"ALTER TABLE searches ADD COLUMN {column}")
-    # From the content, so that every copy of an old store names its searches alike.
-    names = ((hashlib.sha256(repr(row).encode()).hexdigest()[:32], row[0]) for row in old)
+    # From the content, so that every copy of an old store names its searches alike. Those of one
+    # second are ordered by these names.
+    digests = ((row[0], hashlib.sha256(repr(row).encode()).hexdigest()) for row in old)
+    names = ((f"{number:08x}{digest[:24]}", number) for number, digest in digests)
     database.executemany("UPDATE searches SET uid = ? WHERE id = ?", names)
     for statement in (
         "ALTER TABLE trials ADD COLUMN workspace_bytes INTEGER",

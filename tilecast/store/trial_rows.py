@@ -10,7 +10,7 @@ from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.trial import Status, Trial
 from tilecast.store.entries import Row
 
-_DETAILS = ("strategy", "converged", "primed", "priming_reason", "temporary")
+_DETAILS = ("strategy", "converged", "priming", "primed", "priming_reason", "temporary")
 
 
 def row_of(trial: Trial) -> Row:

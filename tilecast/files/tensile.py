@@ -1,0 +1,236 @@
+"""Reading the logic files of Tensile (rocBLAS) and TensileLite (hipBLASLt)."""
+
+from __future__ import annotations
+
+import math
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tilecast.files.plain_yaml import parse_yaml
+from tilecast.files.sheets import content_of, lines_of
+from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning
+from tilecast.kernels.dtypes import DTYPES
+from tilecast.kernels.gemm import MAX_ELEMENTS, VECTOR_BYTES
+from tilecast.kernels.library import UNBOUNDED, Library, LibraryKernel, Size
+
+_SNIFFED = 4096
+# Where the older form, a list, keeps what the newer one names.
+_PLACES = {"ArchitectureName": 2, "ProblemType": 4, "Solutions": 5, "ExactLogic": 7}
+_DTYPES = {0: "fp32", 4: "fp16", 7: "bf16", "s": "fp32", "h": "fp16", "b": "bf16"}
+# From Tensile's m, n, batch and k to their places in a `Size`.
+_OUR_PLACE = {0: 1, 1: 0, 2: 3, 3: 2}
+_MULTIPLES = {"AssertFree0ElementMultiple": 0, "AssertFree1ElementMultiple": 1}
+_MULTIPLES |= {"AssertSummationElementMultiple": 3}
+_BOUNDS = ("AssertSizeEqual", "AssertSizeGreaterThan", "AssertSizeLessThan", "AssertSizeMultiple")
+# Tensile itself ignores the first. Our C is its D too, and our operands are dense.
+_ALWAYS_HOLD = ("AssertMinApproxSize", "AssertCEqualsD")
+_TESTED = {*_MULTIPLES, *_BOUNDS, *_ALWAYS_HOLD, "AssertAlphaValue", "AssertBetaValue"}
+_TESTED |= {"AssertAIGreaterThanEqual", "AssertAILessThanEqual"}
+
+
+def is_logic_file(path: Path) -> bool:
+    start = lines_of(content_of(path, _SNIFFED)).read()
+    return bool(re.search(r"""^[-\s{\["']*MinimumRequiredVersion["']?\s*:""", start, re.MULTILINE))
+
+
+def read_library(path: Path) -> Library:
+    text = lines_of(content_of(path)).read()
+    try:
+        parts = _parts(parse_yaml(text))
+        dtype, layout = _problem_type(_typed(parts, "ProblemType", dict))
+        architecture, units = _device(parts)
+        defaults = _typed(parts, "DefaultSolution", dict, {})
+        kernels = []
+        for place, given in enumerate(_typed(parts, "Solutions", list, [])):
+            try:
+                fields = {"SolutionIndex": place} | defaults | _typed({"it": given}, "it", dict)
+                kernels.append(_kernel(fields, dtype, layout))
+            except InvalidInputError as error:
+                raise InvalidInputError(f"solution {place}: {error}") from None
+        winners = _winners(_typed(parts, "ExactLogic", list, []), kernels)
+    except InvalidInputError as error:
+        raise InvalidInputError(f"{path} is no usable Tensile logic file: {error}") from None
+    if untested := [kernel.untested for kernel in kernels if kernel.untested]:
+        warnings.warn(
+            f"{path}: {len(untested)} solutions are never offered, because tilecast cannot test "
+            f"{untested[0]}",
+            TilecastWarning,
+            stacklevel=1,
+        )
+    return Library(architecture, units, dtype, layout, kernels, winners)
+
+
+def _parts(document: Any) -> Mapping[str, Any]:
+    if isinstance(document, dict):
+        return document
+    if not isinstance(document, list) or len(document) <= max(_PLACES.values()):
+        raise InvalidInputError("it is not a list of eight or more parts")
+    return {name: document[place] for name, place in _PLACES.items()}
+
+
+def _device(parts: Mapping[str, Any]) -> tuple[str, int]:
+    given = parts.get("ArchitectureName")
+    fields = given if isinstance(given, dict) else {"Architecture": given, **parts}
+    if not (match := re.match("gfx[0-9a-f]+", _typed(fields, "Architecture", str))):
+        raise InvalidInputError("its architecture is not written like gfx942")
+    return match[0], _count(fields, "CUCount", 0, least=0)
+
+
+def _problem_type(fields: Mapping[str, Any]) -> tuple[str, str]:
+    if (
+        fields.get("OperationType", "GEMM") != "GEMM"
+        or fields.get("Sparse")
+        or fields.get("GroupedGemm")
+    ):
+        raise InvalidInputError(
+            "it is not for a plain GEMM; grouped and sparse ones are unsupported"
+        )
+    kinds = [_typed(fields, "DataType", int | str)]
+    kinds += (_typed(fields, f"DataType{each}", int | str, kinds[0]) for each in "AB")
+    names = {_DTYPES.get(kind.lower() if isinstance(kind, str) else kind) for kind in kinds}
+    if len(names) > 1 or (dtype := names.pop()) is None:
+        raise InvalidInputError(
+            f"its data types are {kinds}, and only fp16, bf16, fp32 and tf32 are read"
+        )
+    letters = ("T" if fields.get(f"Transpose{each}") else "N" for each in "BA")
+    return "tf32" if dtype == "fp32" and fields.get("F32XdlMathOp") else dtype, "".join(letters)
+
+
+def _kernel(fields: Mapping[str, Any], dtype: str, layout: str) -> LibraryKernel:
+    itemsize = DTYPES[dtype].itemsize
+    widths = [
+        _count(fields, f"GlobalLoadVectorWidth{each}", 0, least=-2)
+        or _count(fields, f"GlobalReadVectorWidth{each}", 0, least=-2)
+        for each in "BA"
+    ]
+    # -1 leaves the split to run time.
+    split = max(_count(fields, "GlobalSplitU", 1, least=-1), 1)
+    multiples, least, most = _bounds(fields)
+    # An operand that is contiguous along its free size is read a whole vector at a time.
+    for place, contiguous in enumerate((layout[0] == "T", layout[1] == "N")):
+        least[place] = max(least[place], widths[place] * contiguous)
+    accumulation = fields.get("_GlobalAccumulation")
+    if split > 1 and accumulation:
+        least[2] = max(least[2], split * _count(fields, "MinKForGSU", 0, least=0))
+    # Older files count elements, and give each split's share of the workspace already.
+    lds_bytes = _count(fields, "LdsNumBytes", 0, least=0)
+    per_element = _count(fields, "_WorkspaceSizePerElemC", 0, least=0) * (split > 1)
+    atomic = fields.get("StreamK") and fields.get("StreamKAtomic")
+    return LibraryKernel(
+        _count(fields, "SolutionIndex", least=0),
+        str(_typed(fields, "SolutionNameMin", str | int, "")),
+        *(_count(fields, name) for name in ("MacroTile1", "MacroTile0", "DepthU")),
+        split,
+        max(abs(_count(fields, "WorkGroupMapping", 8, least=-(2**31))), 1),
+        max(_count(fields, "NumThreads", 256) // _count(fields, "WavefrontSize", 64), 1),
+        _count(fields, "LocalSplitU", 1),
+        _instruction(fields),
+        *(width * itemsize if width > 0 else VECTOR_BYTES for width in widths),
+        _count(fields, "PrefetchGlobalRead", 1, least=0),
+        lds_bytes or itemsize * _count(fields, "LdsNumElements", 0, least=0),
+        per_element * split if per_element < 4 * split else per_element,
+        not atomic and (split == 1 or str(accumulation).startswith("MultipleBuffer")),
+        bool(fields.get("BufferLoad", True)),
+        *(_size(each) for each in (multiples, least, most)),
+        (
+            _number(fields, "AssertAIGreaterThanEqual", 0),
+            _number(fields, "AssertAILessThanEqual", UNBOUNDED),
+        ),
+        *(_scale(fields, name) for name in ("AssertAlphaValue", "AssertBetaValue")),
+        _untested(fields),
+    )  # type: ignore[call-arg]
+
+
+def _instruction(fields: Mapping[str, Any]) -> int:
+    shape = _typed(fields, "MatrixInstruction", list, [])
+    return _count({"MatrixInstruction": shape[0]}, "MatrixInstruction") if shape else 0
+
+
+def _bounds(fields: Mapping[str, Any]) -> tuple[list[int], list[int], list[int]]:
+    multiples, least, most = [1] * 4, [1] * 4, [UNBOUNDED] * 4
+    for name, position in _MULTIPLES.items():
+        multiples[_OUR_PLACE[position]] = _count(fields, name, 1)
+    for name in _BOUNDS:
+        for position, given in _typed(fields, name, dict, {}).items():
+            if (at := _OUR_PLACE.get(position)) is None:
+                raise InvalidInputError(
+                    f"{name} names the size {position!r}, and a GEMM has 0 to 3"
+                )
+            if (value := _count({name: given}, name, least=-1)) == -1:
+                continue
+            if name == "AssertSizeMultiple":
+                multiples[at] = math.lcm(multiples[at], max(value, 1))
+            if name in ("AssertSizeEqual", "AssertSizeGreaterThan"):
+                least[at] = max(least[at], value + (name != "AssertSizeEqual"))
+            if name in ("AssertSizeEqual", "AssertSizeLessThan"):
+                most[at] = min(most[at], value - (name != "AssertSizeEqual"))
+    return multiples, least, most
+
+
+def _untested(fields: Mapping[str, Any]) -> str:
+    for name, value in fields.items():
+        if not str(name).startswith("Assert") or name in _TESTED or not value or value == -1:
+            continue
+        if name.startswith("AssertStride") and isinstance(value, dict):
+            # The first stride of a dense operand is 1.
+            if all(stride == -1 or (at, stride) == (0, 1) for at, stride in value.items()):
+                continue
+        elif name.endswith("Multiple") and value == 1:
+            continue
+        return str(name)
+    return ""
+
+
+def _winners(entries: list[Any], kernels: list[LibraryKernel]) -> dict[Size, int]:
+    """Where a size is listed twice, the first is kept."""
+    rows = {kernel.number: row for row, kernel in enumerate(kernels)}
+    if len(rows) < len(kernels):
+        raise InvalidInputError("two solutions have one SolutionIndex")
+    winners: dict[Size, int] = {}
+    for place, entry in enumerate(entries):
+        match entry:
+            case [[int(n), int(m), int(batch), int(k), *_], [int(index), *_]] if (
+                min(m, n, k, batch) > 0 and batch * max(m * n, m * k, n * k) <= MAX_ELEMENTS
+            ):
+                if index not in rows:
+                    raise InvalidInputError(
+                        f"size {place} is won by solution {index}, which is absent"
+                    )
+                winners.setdefault((m, n, k, batch), rows[index])
+            case _:
+                raise InvalidInputError(
+                    f"size {place} does not read [[m, n, batch, k], [index, speed]]"
+                )
+    return winners
+
+
+def _size(values: list[int]) -> Size:
+    m, n, k, batch = values
+    return m, n, k, batch
+
+
+def _scale(fields: Mapping[str, Any], name: str) -> float | None:
+    value = _typed(fields, name, int | float, False)
+    return float(value) if value else None
+
+
+def _number(fields: Mapping[str, Any], name: str, default: float) -> float:
+    value = _typed(fields, name, int | float, 0)
+    return float(value if 0 < value < UNBOUNDED else default)
+
+
+def _count(fields: Mapping[str, Any], name: str, default: int | None = None, least: int = 1) -> int:
+    value = _typed(fields, name, int, default)
+    if not least <= value < 2**31:
+        raise InvalidInputError(f"{name} is {value}, which is out of range")
+    return int(value)
+
+
+def _typed(fields: Mapping[str, Any], name: str, kind: Any, default: Any = None) -> Any:
+    value = default if fields.get(name) is None else fields[name]
+    if not isinstance(value, kind):
+        raise InvalidInputError(f"{name} is {'missing' if value is None else 'of the wrong kind'}")
+    return value
