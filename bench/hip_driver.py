@@ -53,7 +53,7 @@ def device_count() -> int:
 
 
 class HipDriver:
-    """`in_pairs` says that HIP counts an RDNA GPU's compute units in pairs, as it does by default."""
+    """`in_pairs` says that HIP counts RDNA's compute units in pairs, as it does by default."""
 
     def __init__(self, index: int, in_pairs: bool = True) -> None:
         if index >= (count := device_count()):
@@ -125,7 +125,7 @@ class HipDriver:
         attribute = getattr(self._hip.hipDeviceAttribute_t, "hipDeviceAttributeNumberOfXccs", None)
         try:
             return int(
-                attribute and self._call("hipDeviceGetAttribute", attribute, self._index) or 0
+                (attribute and self._call("hipDeviceGetAttribute", attribute, self._index)) or 0
             )
         except DeviceError:
             return 0

@@ -201,6 +201,9 @@ class _IsolatedTestbed:
             with suppress(DeviceError):
                 self._runtime.chore(self._worker, "shut")
 
+    def expect(self, family: Family) -> None:
+        self._runtime.chore(self.open(), "on_testbed", "expect", family)
+
     def launch(self, candidate: Candidate) -> None:
         self._call("launch", candidate, [candidate])
         self._primed.add(candidate)
@@ -216,7 +219,7 @@ class _IsolatedTestbed:
                 raise CandidateError(error.failure, candidate) from None
         if not any(each.family == candidate.family and s for each, s in self._checked.items()):
             # The reference may take longer than a candidate is allowed.
-            self._runtime.chore(self.open(), "on_testbed", "expect", candidate.family)
+            self.expect(candidate.family)
         started = time.monotonic()
         self._call("check", candidate, [candidate])
         self._checked[candidate] = time.monotonic() - started

@@ -40,7 +40,8 @@ def compare(count: int) -> None:
         ratios.append(through_hip / through_cuda)
         times.append(through_cuda)
     print(
-        f"{hip.hardware.product}: {len(ratios)} problems of {min(times):.1f} to {max(times):.0f} us, "
+        f"{hip.hardware.product}: {len(ratios)} problems of "
+        f"{min(times):.1f} to {max(times):.0f} us, "
         f"{wrong} wrong; HIP's time over CUDA's: median {statistics.median(ratios):.3f}, "
         f"from {min(ratios):.3f} to {max(ratios):.3f}"
     )

@@ -1,4 +1,4 @@
-"""What a tiled GEMM asks of an AMD compute unit. It serves our Triton kernel and Tensile's alike."""
+"""What a tiled GEMM asks of an AMD compute unit. It serves our kernel and Tensile's alike."""
 
 from __future__ import annotations
 
@@ -17,27 +17,27 @@ class AmdConstants(NamedTuple):
 
     # Of the sustained rate: with plain multiply-adds, and with 32-wide matrix instructions over
     # 16-wide ones. The wide ones draw more power, which matters from CDNA 3 on.
-    vector_share: float = 0.5
-    wide_instruction_ratio: float = 1.0
-    wide_instruction_ratio_throttled: float = 0.9
+    vector_share: float = 0.45
+    wide_instruction_ratio: float = 1.1
+    wide_instruction_ratio_throttled: float = 0.63
     # Scale the reads of LDS that the waves' tiles imply, and the writes that compete with them.
-    read_factor: float = 1.0
-    write_factor: float = 0.6
+    read_factor: float = 1.8
+    write_factor: float = 2.3
     # The barrier and the wait that end each step.
-    step_cycles: float = 30.0
+    step_cycles: float = 24.0
     # Of a step's arithmetic, the share that stalls when a SIMD has one wave of the block.
-    lone_wave_stall: float = 0.2
+    lone_wave_stall: float = 0.11
     # Issuing one load, for each wave on a SIMD.
-    issue_cycles: float = 8.0
+    issue_cycles: float = 4.7
     # Of the load path, for one wave's access however narrow.
-    access_cycles: float = 5.0
+    access_cycles: float = 15.0
     # Round trips to L2 in each step whose loads are not prefetched.
-    blocking_latencies: float = 2.0
+    blocking_latencies: float = 2.2
     # Starting a block and draining it, and the same for each sum that a thread holds.
-    block_cycles: float = 2500.0
-    sum_cycles: float = 10.0
+    block_cycles: float = 1600.0
+    sum_cycles: float = 190.0
     # Scales the time to write a tile.
-    store_factor: float = 1.0
+    store_factor: float = 1.2
 
 
 CONSTANTS = AmdConstants()

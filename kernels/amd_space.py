@@ -126,7 +126,7 @@ def _lds_bytes(knobs: Mapping[str, Column], hardware: Hardware, variant: Variant
 def amd_tiled_tiling(knobs: Mapping[str, Column], hardware: Hardware, variant: Variant) -> Tiling:
     wanted, cap = _wanted_registers(knobs, hardware, variant), _register_cap(knobs, hardware)
     tiling = Tiling(
-        *(knobs[f"block_{size}"] for size in "mnk"),
+        *(knobs["block_m"], knobs["block_n"], knobs["block_k"]),
         split_k=knobs["split_k"],
         group_m=knobs["group_m"],
         follows_chiplets=1,

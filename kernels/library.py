@@ -7,7 +7,7 @@ columns below are in our terms.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -133,6 +133,10 @@ class Library:
         # Its kernels load vectors at any alignment, and say what else they need.
         widest = VECTOR_BYTES // DTYPES[self.dtype].itemsize
         return Variant(self.dtype, self.layout, widest, widest, widest, False)
+
+    def without_winners(self) -> Library:
+        """For the prediction alone."""
+        return replace(self, winners={})
 
     def problem(self, size: Size) -> Gemm:
         m, n, k, batch = size

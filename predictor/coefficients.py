@@ -38,7 +38,16 @@ class MemoryConstants(NamedTuple):
 
 CONSTANTS = MemoryConstants()
 # Fitted by `benchmarks/calibrate_amd.py`.
-AMD_CONSTANTS = MemoryConstants()
+AMD_CONSTANTS = MemoryConstants(
+    loaded_latency=0.96,
+    run_overhead_bytes=94.0,
+    misalignment_overhead=0.16,
+    dram_overhead_share=0.23,
+    write_back_share=0.27,
+    sum_launch_us=0.82,
+    sum_split_us=0.055,
+    sum_bandwidth_share=0.24,
+)
 # Of a cache, the share that keeps operands from one wave to the next.
 _USABLE_CACHE = 0.5
 

@@ -101,7 +101,7 @@ class Observer:
             np.log(np.bincount(library.tiles[rows])[tiles]),
             *(np.full(len(tiles), each) for each in np.log2(size)),
         ]
-        # A size never votes on itself: training would learn nothing else, and that is no prediction.
+        # A size never votes on itself: training would learn only that, and it is no prediction.
         others = (self._examples.sizes != size).any(1)
         won, gaps = self._won[others], np.square(self._logs[others] - np.log2(size))
         columns.append(np.log1p(self._tally(won, np.ones(len(won)))[tiles]))

@@ -18,6 +18,7 @@ from tilecast.predictor.provenance import Provenance
 if TYPE_CHECKING:
     from tilecast.kernels.foreign import Value
     from tilecast.predictor.foreign_features import Encoding
+    from tilecast.predictor.library_model import Taste
 
 
 class Failure(NamedTuple):
@@ -30,7 +31,7 @@ class Failure(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """Immutable. With no networks it is the analytical model."""
+    """Immutable. With no networks and no taste, it is the analytical model."""
 
     # The name of the description that it was trained for.
     hardware: str = ""
@@ -48,15 +49,18 @@ class Model:
     # These two are for a kernel that has no analytical model.
     encoding: Encoding | None = None
     failures: tuple[Failure, ...] = ()
+    # For a Tensile library, in place of all the above.
+    taste: Taste | None = None
 
     @cached_property
     def id(self) -> str:
         """`analytical`, or the hardware's name and a digest of the weights."""
-        if not self.networks:
+        if not (self.networks or self.taste):
             return "analytical"
         import hashlib
 
-        arrays = (array for each in self.networks for array in (*each.weights, *each.biases))
+        arrays = [array for each in self.networks for array in (*each.weights, *each.biases)]
+        arrays += [self.taste.parameters] if self.taste else []
         digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
         return f"{self.hardware or 'model'}-{digest[:10]}"
 

@@ -25,12 +25,21 @@ from tilecast.predictor.provenance import Provenance
 FORMAT = "tilecast-model"
 FORMAT_VERSION = 1
 
+_LIBRARY_FORMAT = "tilecast-library-model"
 _LARGEST_BYTES = 256 << 20
 # Far beyond any fitted value, and small enough that no sum overflows.
 _LARGEST_NUMBER = 1e9
 
 
 def save_model(model: Model, path: str | os.PathLike[str]) -> None:
+    if model.taste:
+        from tilecast.predictor import library_file
+
+        own, parts = library_file.packed(model.taste)
+        own |= {"format": _LIBRARY_FORMAT, "format_version": FORMAT_VERSION}
+        return _write(
+            {"header": _text(json.dumps(own | {"hardware": model.hardware})), **parts}, path
+        )
     header = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -49,13 +58,17 @@ def save_model(model: Model, path: str | os.PathLike[str]) -> None:
         ],
     }
     # In two arrays for all the networks, because each array costs a lookup's start-up time.
-    parts = (part for n in model.networks for part in (n.low, n.high, *n.weights, *n.biases))
+    numbers = (part for n in model.networks for part in (n.low, n.high, *n.weights, *n.biases))
     arrays: dict[str, Any] = {
         "header": _text(json.dumps(header)),
         "candidates": _text(model.timed),
-        "parameters": np.concatenate([[], *(part.ravel() for part in parts)]).astype("<f4"),
+        "parameters": np.concatenate([[], *(part.ravel() for part in numbers)]).astype("<f4"),
         "problems": np.array([p for n in model.networks for p in n.problems.tolist()], "<i8"),
     }
+    return _write(arrays, path)
+
+
+def _write(arrays: dict[str, Any], path: str | os.PathLike[str]) -> None:
     content = io.BytesIO()
     np.savez_compressed(content, **arrays)
     write_atomically(user_path(path, "the output"), content.getvalue())
@@ -107,12 +120,16 @@ def _arrays(file: Any) -> dict[str, Any]:
 
 def _model(path: Path, arrays: dict[str, Any]) -> Model:
     header = json.loads(arrays["header"].tobytes())
-    _require(header["format"] == FORMAT, "it has another format's name")
+    _require(header["format"] in (FORMAT, _LIBRARY_FORMAT), "it has another format's name")
     if (version := header["format_version"]) != FORMAT_VERSION:
         raise _NewerFormat(
             f"{path} has format {version!r} and this tilecast reads {FORMAT_VERSION}; "
             "upgrade tilecast"
         )
+    if header["format"] == _LIBRARY_FORMAT:
+        from tilecast.predictor import library_file
+
+        return Model(str(header["hardware"]), taste=library_file.unpacked(header, arrays))
     model = Model(
         hardware=str(header["hardware"]),
         provenance=Provenance(*(str(header[name]) for name in Provenance._fields)),

@@ -40,9 +40,18 @@ def chosen_model(choice: ModelChoice, hardware: Hardware | None) -> Model:
     """The given model, with a warning if it does not suit, or else the shipped one."""
     if choice is None:
         return shipped_model(hardware) if hardware else ANALYTICAL
-    model = given_model(choice)
+    model = without_library(given_model(choice))
     if hardware:
         warn_if_unsuited(model, hardware)
+    return model
+
+
+def without_library(model: Model) -> Model:
+    if model.taste:
+        raise InvalidInputError(
+            f"the model {model.id} is of a Tensile library, and ranks only a library's solutions; "
+            "give it a logic file, or another model"
+        )
     return model
 
 

@@ -23,6 +23,7 @@ from tilecast.selector import Selector
 _LAZY = {
     "bench.isolation": ("Isolation",),
     "bench.timing": ("Timing",),
+    "files.tensile": ("load_library",),
     "filters": ("Filters",),
     "kernels.covering": ("covering_problems",),
     "kernels.trial": ("Trial",),
@@ -36,6 +37,7 @@ _LAZY = {
 if TYPE_CHECKING:
     from tilecast.bench.isolation import Isolation
     from tilecast.bench.timing import Timing
+    from tilecast.files.tensile import load_library
     from tilecast.filters import Filters
     from tilecast.kernels.covering import covering_problems
     from tilecast.kernels.trial import Trial
@@ -83,6 +85,7 @@ __all__ = [
     "covering_problems",
     "evaluate",
     "load_hardware",
+    "load_library",
     "load_model",
     "predict",
     "sweep",

@@ -4,19 +4,28 @@ from __future__ import annotations
 
 from tilecast.filters import Scope
 from tilecast.kernels.gemm import Gemm
+from tilecast.library_offers import LibraryOffers
 from tilecast.offers import Offers
 from tilecast.results import Explanation
 
 
 def explain(problem: Gemm, offers: Offers, scope: Scope | None) -> list[Explanation]:
-    ranker = offers.rankers.ranker(problem)
-    conditions, cost = ranker.conditions(problem), ranker.cost(problem)
+    # A library's candidates are described by its own arrays, and ours by the ranker's.
+    if isinstance(offers, LibraryOffers):
+        library, candidates = offers.library, offers.candidates()
+        rows = {} if offers.why_nothing(problem) else {c: row for row, c in enumerate(candidates)}
+        conditions = library.conditions(problem) if rows else []
+        cost = offers.ranker.physics.cost(problem) if rows and offers.ranker else None
+    else:
+        ranker = offers.rankers.ranker(problem)
+        candidates, rows = (*ranker.candidates, *offers.choice.own), ranker.rows
+        conditions, cost = ranker.conditions(problem), ranker.cost(problem)
     predicted = {each.candidate: each.predicted_us for each in offers.ranked(problem)}
-    rejected = [c for c in (*ranker.candidates, *offers.choice.own) if c not in predicted]
+    rejected = [candidate for candidate in candidates if candidate not in predicted]
     explanations = []
     for candidate in (*predicted, *rejected):
         terms, schedule, correction, us = {}, {}, None, predicted.get(candidate)
-        if (row := ranker.rows.get(candidate)) is None:
+        if (row := rows.get(candidate)) is None:
             outcomes = {"applies": candidate.why_not(problem, offers.hardware)}
         else:
             outcomes = {condition.name: condition.reason(row) for condition in conditions}

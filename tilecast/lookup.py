@@ -43,7 +43,7 @@ class Lookup:
 
     def __init__(self, offers: Offers, standing: Scope | None) -> None:
         self._offers, self._standing = offers, standing
-        self._default_dtype = offers.hardware.default_dtype
+        self._default_dtype = offers.default_dtype
         self._cache: Cache = OrderedDict()
         self._cache_lock = threading.Lock()
         self._hits = self._misses = 0
@@ -55,12 +55,12 @@ class Lookup:
     @property
     def model(self) -> Model:
         """It changes only in `refine`."""
-        return self._offers.rankers.model
+        return self._offers.model
 
     @cached_property
     def candidates(self) -> tuple[Candidate, ...]:
         """The whole catalogue, with no condition or filter tested."""
-        return (*self._offers.rankers.candidates(), *self._offers.choice.own)
+        return tuple(self._offers.candidates())
 
     def find_top_solutions(
         self, problem: Problem, k: int = 5, workspace_limit: int | str | None = None
@@ -103,9 +103,9 @@ class Lookup:
         """Every applicable candidate: best first, and those with no model in catalogue order."""
         return self._find(problem, sys.maxsize, self._standing, unranked=True)
 
-    def find_by_id(self, id: str) -> Candidate | None:
+    def find_by_id(self, id: str | int) -> Candidate | None:
         """The catalogue's candidate, with no condition tested."""
-        return self._by_id.get(id)
+        return self._by_id.get(str(id))
 
     def explain(self, problem: Gemm) -> list[Explanation]:
         """Every candidate considered: the applicable ones in the model's order, then the rest."""
@@ -196,7 +196,7 @@ class Lookup:
         if known:
             first = self._known_solution(problem, known)
             found = [first, *(other for other in found if other.candidate != known.candidate)][:k]
-        return Solutions.of(found, len(found) < k, offers.why_no_model())
+        return Solutions.of(found, len(found) < k, offers.why_nothing(problem))
 
     def _find_foreign(self, problem: Problem, k: int, scope: Scope | None) -> Solutions:
         ranker = self._offers.rankers.foreign

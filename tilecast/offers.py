@@ -59,7 +59,8 @@ class Offers:
     def __init__(
         self, hardware: Hardware, model: Model, choice: Choice, whole_catalogue: bool = False
     ) -> None:
-        self.hardware, self.choice = hardware, choice
+        self.hardware, self.model, self.choice = hardware, model, choice
+        self.default_dtype = hardware.default_dtype
         self.rankers = Rankers(hardware, model, choice.ours, whole_catalogue)
         self._own = dict.fromkeys(choice.own)
         self.own_families = list(dict.fromkeys(candidate.family for candidate in choice.own))
@@ -75,6 +76,13 @@ class Offers:
             return None
         words = ["catalogue"] if ours is None else [candidate.id for candidate in ours]
         return [*words, *(candidate.id for candidate in own), *([] if naive_last else ["naive"])]
+
+    def candidates(self) -> Sequence[Candidate]:
+        return (*self.rankers.candidates(), *self.choice.own)
+
+    def why_nothing(self, problem: Gemm) -> str | None:
+        """Why the model may have no answer."""
+        return self.why_no_model()
 
     def why_no_model(self) -> str | None:
         if not self.hardware.speeds and self.choice.ours != []:

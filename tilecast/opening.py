@@ -21,7 +21,12 @@ from tilecast.hardware_models.paths import PathLike, user_path
 from tilecast.kernels.family import Family
 from tilecast.offers import Offers
 from tilecast.predictor.model import Model
-from tilecast.predictor.suitability import ModelChoice, given_model, warn_if_unsuited
+from tilecast.predictor.suitability import (
+    ModelChoice,
+    given_model,
+    warn_if_unsuited,
+    without_library,
+)
 from tilecast.ranking import by_key
 from tilecast.records import Records
 from tilecast.settings import Settings
@@ -93,7 +98,11 @@ def _isolation(isolate: object) -> tuple[Isolation, WorkerProcess]:
 
 def model_for(tuner: Tuner, choice: ModelChoice) -> Model:
     hardware, records = tuner.runtime.hardware, tuner.records
-    model = records.shelf.default_model(hardware) if choice is None else given_model(choice)
+    model = (
+        records.shelf.default_model(hardware)
+        if choice is None
+        else without_library(given_model(choice))
+    )
     if model.encoding:
         raise InvalidInputError(
             f"the model {model.id} knows its kernel only from a table, so it cannot tune or "

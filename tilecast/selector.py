@@ -18,12 +18,13 @@ from tilecast.kernels.gemm import Gemm
 from tilecast.lookup import Lookup, checked_k
 from tilecast.offers import NO_KNOWLEDGE, Knowledge, Known, Offers, checked_choice
 from tilecast.predictor.solution import Solution
-from tilecast.predictor.suitability import ModelChoice, chosen_model
+from tilecast.predictor.suitability import ModelChoice, chosen_model, given_model
 
 if TYPE_CHECKING:
     from tilecast.bench.isolation import Isolation
     from tilecast.bench.timing import Timing
     from tilecast.filters import Filters, Patterns, Scope
+    from tilecast.kernels.library import Library
     from tilecast.opening import Frozen, StoreChoice
     from tilecast.predictor.model import Model
     from tilecast.request import Request
@@ -38,7 +39,8 @@ class Selector(Lookup):
     a name, the path of a TOML description, or a `Hardware`. `cus` is a budget of compute
     units, 0 for all. `candidates` takes the place of the catalogue, and `families` adds the
     user's own kernels to it. `model` is a file, a `Model`, "none" for the analytical model, or
-    None for the shipped one. To tune and run, use `for_device`.
+    None for the shipped one. With a Tensile logic file as its `library`, it ranks that file's
+    solutions. To tune and run, use `for_device`.
     """
 
     def __init__(
@@ -50,16 +52,25 @@ class Selector(Lookup):
         model: ModelChoice = None,
         families: Iterable[Family] = (),
         filters: Filters | None = None,
+        library: PathLike | Library | None = None,
     ) -> None:
         whole, standing = described(hardware), None
-        device, pinned = whole.with_budget(cus), chosen_model(model, whole)
+        device = whole.with_budget(cus)
         if filters is not None:
             from tilecast.filters import Scope
 
             standing = Scope.standing(filters)
-        naive_last = filters is None or filters.naive_last
-        choice = checked_choice(device, pinned, candidates, families, naive_last)
-        super().__init__(Offers(device, pinned, choice), standing)
+        model = None if model is None else given_model(model)
+        if source := library or (model and model.taste and model.taste.library):
+            if candidates is not None or families:
+                raise InvalidInputError("a library has its own solutions; narrow them with filters")
+            offers = _library_offers(source, device, model or given_model("none"))
+        else:
+            pinned, naive_last = chosen_model(model, whole), filters is None or filters.naive_last
+            offers = Offers(
+                device, pinned, checked_choice(device, pinned, candidates, families, naive_last)
+            )
+        super().__init__(offers, standing)
         self._tuner: Tuner | None = None
         self._device_lock = threading.RLock()
         self._refit_lock = threading.Lock()
@@ -163,6 +174,10 @@ class Selector(Lookup):
         from tilecast.opening import offline_compiler
 
         problem, scope, k = self._gemm(problem), self._scope(only, workspace_limit), checked_k(k)
+        if type(self._offers) is not Offers:
+            raise InvalidInputError(
+                "a library's solutions are built by Tensile, and only ranked here"
+            )
         compiler = self._tuner.runtime if self._tuner else offline_compiler(self.hardware)
         with self._device_lock:
             return compile_top(compiler, problem, self._offers, scope, k)
@@ -303,3 +318,12 @@ class Selector(Lookup):
     def _preferences(self, problem: Gemm, scope: Scope) -> Iterator[Solution]:
         yield from self._find_within(problem, 1, scope)
         yield from self._find(problem, 2**30, scope, unranked=True)
+
+
+def _library_offers(library: PathLike | Library, hardware: Hardware, model: Model) -> Offers:
+    from tilecast.files.tensile import load_library
+    from tilecast.kernels.library import Library
+    from tilecast.library_offers import LibraryOffers
+
+    loaded = library if isinstance(library, Library) else load_library(library)
+    return LibraryOffers(loaded, hardware, model)

@@ -79,7 +79,8 @@ with Selector.for_device("hip", model="none") as selector:
     assert_right(problem, selector.run(problem, **arrays), expected)
     runtime = selector._tuner.runtime
     with runtime._driver.current():
-        owned = [runtime._driver.owns(at) for at in (runtime._gpu.buffer("a", 8), arrays["a"].ctypes.data)]
+        addresses = (runtime._gpu.buffer("a", 8), arrays["a"].ctypes.data)
+        owned = [runtime._driver.owns(address) for address in addresses]
     evicted = runtime._timer._blocks * 8192 * 4 >> 20
 library = ctypes.CDLL("libamdhip64.so")
 print(*owned, evicted, library.stand_in_open_handles(), library.hipGetLastError())
@@ -93,8 +94,8 @@ import json, warnings
 from tilecast.devices import present_devices
 with warnings.catch_warnings(record=True) as caught:
     gpu = present_devices()["hip:0"]
-limits = gpu.limits
-print(json.dumps([gpu.name, limits.compute_units, limits.chiplets, limits.l2_bytes >> 20, len(caught)]))
+sizes = gpu.limits.compute_units, gpu.limits.chiplets, gpu.limits.l2_bytes >> 20
+print(json.dumps([gpu.name, *sizes, len(caught)]))
 """
 
 

@@ -11,7 +11,7 @@ import typer
 
 import tilecast
 from tilecast import InvalidInputError, TilecastError, UnavailableError
-from tilecast.cli import documents, learning, store, text, tuning
+from tilecast.cli import doctor, documents, learning, store, text, tuning
 from tilecast.cli.options import TAKES_SHAPE, AsJson, present_devices
 from tilecast.cli.output import emit, say
 
@@ -45,7 +45,13 @@ for _name, _on_shape in {
     "compile": tuning.compile_top,
 }.items():
     app.command(_name, context_settings=TAKES_SHAPE)(_on_shape)  # type: ignore[type-var]
-for _command in (learning.sweep, learning.train, learning.predict, learning.evaluate):
+for _command in (
+    learning.sweep,
+    learning.train,
+    learning.predict,
+    learning.evaluate,
+    doctor.doctor,
+):
     app.command()(_command)
 
 

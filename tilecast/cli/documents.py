@@ -11,6 +11,7 @@ from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.gemm import with_dtype
 
 if TYPE_CHECKING:
+    from tilecast.doctor import Check
     from tilecast.learning.training import Training
     from tilecast.predictor.evaluation import Evaluation
     from tilecast.results import Compilation, Refinement, TuningError
@@ -78,6 +79,15 @@ def compilation(selector: Selector, result: Compilation) -> Document:
     }
 
 
+def checks(selector: Selector, found: list[Check]) -> Document:
+    return {
+        "hardware": _summary(selector.hardware),
+        "model": selector.model.id if selector.hardware.speeds else None,
+        "passed": all(check.verdict != "failed" for check in found),
+        "checks": [check._asdict() for check in found],
+    }
+
+
 def refinement(outcome: Refinement | Training) -> Document:
     return {
         "adopted": outcome.adopted,
@@ -126,7 +136,7 @@ def figures(hardware: Hardware) -> Document:
 
 def _heading(selector: Selector, problem: Gemm) -> Document:
     return {
-        "problem": {"op": "gemm", **asdict(with_dtype(problem, selector.hardware.default_dtype))},
+        "problem": {"op": "gemm", **asdict(with_dtype(problem, selector._offers.default_dtype))},
         "hardware": _summary(selector.hardware),
         "model": selector.model.id if selector.hardware.speeds else None,
     }

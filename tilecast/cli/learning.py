@@ -15,7 +15,7 @@ from tilecast.cli.output import emit, working
 from tilecast.hardware_models.paths import user_path
 
 _DEFAULT_SHAPES = 200
-_TABLE_HELP = "Measurement tables, or Kernel Tuner cache files."
+_TABLE_HELP = "Measurement tables, Kernel Tuner cache files, or one Tensile logic file."
 
 TableHardware = Annotated[
     str | None, typer.Option(help="Where the times are from: a GPU's name, cpu, or a TOML file.")
@@ -183,6 +183,8 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score a model on problems that it never saw, beside simple baselines."""
+    from tilecast.predictor.library_evaluation import LibraryEvaluation
+
     with working("Evaluating"):
         evaluation = tilecast.evaluate(
             tables,
@@ -193,5 +195,7 @@ def evaluate(
             folds=folds,
             report=report,
         )
+    if isinstance(evaluation, LibraryEvaluation):
+        return emit(asdict(evaluation), learning_text.library_evaluation, as_json)
     document = documents.evaluation(evaluation, report)
-    emit(document, lambda _: learning_text.evaluation(evaluation, report), as_json)
+    return emit(document, lambda _: learning_text.evaluation(evaluation, report), as_json)

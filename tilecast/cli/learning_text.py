@@ -35,7 +35,7 @@ def sweep(document: Document) -> str:
 
 
 def training(document: Document) -> str:
-    data = f"{document['rows']:,} times of {document['problems']:,} problems"
+    data = f"{document['rows']:,} results of {document['problems']:,} problems"
     if document["left_out"]:
         data += f", leaving out {document['left_out']:,} rows with no exact time"
     if document["adopted"] is None:
@@ -75,6 +75,14 @@ def evaluation(result: Evaluation, report: str | None) -> str:
         textwrap.fill(scorecard.LEGEND, 100),
     ]
     return "\n\n".join([*parts, f"The report is {report}."] if report else parts)
+
+
+def library_evaluation(document: Document) -> str:
+    hits = document["hits"]
+    header = ["the winner's macro tile is", *(f"in {k}" for k in hits["model"])]
+    rows = [[name, *(f"{share:.3f}" for share in each.values())] for name, each in hits.items()]
+    heading = f"{document['model'] or 'New models'} on {document['problems']:,} sizes"
+    return f"{heading}: {document['method']}.\n\n{_aligned([header, *rows])}"
 
 
 def _aligned(rows: list[list[str]]) -> str:

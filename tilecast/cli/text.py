@@ -13,7 +13,13 @@ from tilecast.cli.documents import Document
 from tilecast.kernels.trial import ATTEMPTED, FAILURES
 
 _MOST_TRIALS_SHOWN = 12
-_SHORT_KNOBS = {"num_warps": "warps", "num_stages": "stages", "group_m": "group"}
+_SHORT_KNOBS = {
+    "num_warps": "warps",
+    "num_stages": "stages",
+    "group_m": "group",
+    "matrix_instr_nonkdim": "instruction",
+}
+_LONGEST_NAME = 64
 
 
 def ranking(document: Document) -> str:
@@ -22,10 +28,20 @@ def ranking(document: Document) -> str:
     if "considered" in document:
         parts.append(_rejections(document["considered"]))
     rows = [
-        [at, e["kernel"], _config(e), e["predicted_us"], _doubt(e), e["shared_bytes"] / 1024]
+        [
+            at,
+            _name(e),
+            _config(e),
+            e["predicted_us"],
+            _doubt(e),
+            e["shared_bytes"] / 1024,
+            e["source"],
+        ]
         for at, e in enumerate(solutions, 1)
     ]
-    parts.append(_table(rows, ["#", "kernel", "config", "predicted us", "+-", "shared KiB"]))
+    parts.append(
+        _table(rows, ["#", "kernel", "config", "predicted us", "+-", "shared KiB", "source"])
+    )
     if solutions and all(each.get("terms_us") for each in solutions):
         parts.append(_terms(solutions))
     if document["note"]:
@@ -35,12 +51,18 @@ def ranking(document: Document) -> str:
     return _join(parts)
 
 
+def _name(entry: Document) -> str:
+    """Tensile's run to hundreds of characters. `--json` has them whole."""
+    name: str = entry["kernel"]
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
+
+
 def _doubt(solution: Document) -> str:
     return f"{solution['uncertainty']:.0%}" if solution["uncertainty"] else ""
 
 
 def _rejections(considered: Sequence[Document]) -> str:
-    rows = [[e["kernel"], _config(e), e["rejection"]] for e in considered if e["rejection"]]
+    rows = [[_name(e), _config(e), e["rejection"]] for e in considered if e["rejection"]]
     count = f"Rejected {len(rows)} of {len(considered)} candidates."
     return _join([_table(rows, ["rejected", "config", "reason"]), count])
 
@@ -125,12 +147,18 @@ def _provenance(document: Document) -> str:
     )
 
 
+def checks(document: Document) -> str:
+    hardware, rows = document["hardware"], [list(each.values()) for each in document["checks"]]
+    heading = "{product} ({architecture}), {compute_units} compute units".format(**hardware)
+    return _join([heading, _table(rows, ["check", "verdict", "detail"])])
+
+
 def devices(document: Document) -> str:
     columns = ["name", "product", "architecture", "compute_units"]
     described = [
         [
             *(each[column] for column in columns),
-            "measured" if each["measured"] else "described only",
+            "measured" if each["measured"] else "not run",
         ]
         for each in document["described"]
     ]
@@ -139,7 +167,8 @@ def devices(document: Document) -> str:
         [
             _table(described, ["hardware", "product", "architecture", "CUs", "status"]),
             "measured: the model was scored against timings from such a card.\n"
-            "described only: its figures come from documents, and no timing has checked them.",
+            "not run: no kernel of tilecast's was timed on such a card. Its figures come from\n"
+            "documents and, for AMD, its published measurements. `tilecast doctor` checks them.",
             _table(detected, ["present", "product", "architecture", "CUs"]),
         ]
     )

@@ -8,10 +8,12 @@ from typing import Annotated, Literal
 
 import typer
 
+import tilecast
 from tilecast import Gemm, InvalidInputError, Selector, TuningError
 from tilecast.cli import documents, engine, options, text
 from tilecast.cli.options import AsJson, ModelFile, named_or_present, sizes
 from tilecast.cli.output import emit, working
+from tilecast.library_offers import hardware_for
 from tilecast.predictor.correction import SHORTLIST
 
 
@@ -21,12 +23,18 @@ def rank(
     hardware: options.Described = None,
     k: Annotated[int, typer.Option("-k", help="How many to list.")] = 5,
     dtype: options.Dtype = None,
-    layout: options.Layout = "NT",
+    layout: Annotated[
+        str | None, typer.Option(help="NN, NT, TN or TT. Default: NT, or the library's.")
+    ] = None,
     batch: options.Batch = 1,
     alpha: options.Alpha = 1.0,
     beta: options.Beta = 0.0,
     cus: options.Cus = 0,
     model: ModelFile = None,
+    library: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Rank a Tensile logic file's solutions.")
+    ] = None,
+    exact: Annotated[bool, typer.Option(help="Put the library's own winner first.")] = True,
     family: engine.Families = None,
     exclude: engine.Exclude = None,
     disable: engine.Disable = None,
@@ -38,10 +46,16 @@ def rank(
     as_json: AsJson = False,
 ) -> None:
     """Rank the kernels for a problem, with no device."""
-    problem = Gemm(*sizes(shape, context.args), dtype, layout, batch, alpha, beta)
+    m, n, depth = sizes(shape, context.args)
+    loaded = None
+    if library is not None:
+        loaded = tilecast.load_library(library)
+        loaded, layout = loaded if exact else loaded.without_winners(), layout or loaded.layout
+    problem = Gemm(m, n, depth, dtype, layout or "NT", batch, alpha, beta)
     with working("Ranking"):
         selector = Selector(
-            named_or_present(hardware),
+            hardware_for(loaded, None) if loaded and not hardware else named_or_present(hardware),
+            library=loaded,
             cus=cus,
             model=model,
             families=engine.families(family),

@@ -12,6 +12,7 @@ from typing import Any
 from tilecast.files.plain_yaml import parse_yaml
 from tilecast.files.sheets import content_of, lines_of
 from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning
+from tilecast.hardware_models.paths import PathLike, user_path
 from tilecast.kernels.dtypes import DTYPES
 from tilecast.kernels.gemm import MAX_ELEMENTS, VECTOR_BYTES
 from tilecast.kernels.library import UNBOUNDED, Library, LibraryKernel, Size
@@ -34,6 +35,11 @@ _TESTED |= {"AssertAIGreaterThanEqual", "AssertAILessThanEqual"}
 def is_logic_file(path: Path) -> bool:
     start = lines_of(content_of(path, _SNIFFED)).read()
     return bool(re.search(r"""^[-\s{\["']*MinimumRequiredVersion["']?\s*:""", start, re.MULTILINE))
+
+
+def load_library(path: PathLike) -> Library:
+    """Reads a rocBLAS or hipBLASLt logic file, which may be gzipped."""
+    return read_library(user_path(path, "the library"))
 
 
 def read_library(path: Path) -> Library:
@@ -119,29 +125,36 @@ def _kernel(fields: Mapping[str, Any], dtype: str, layout: str) -> LibraryKernel
     lds_bytes = _count(fields, "LdsNumBytes", 0, least=0)
     per_element = _count(fields, "_WorkspaceSizePerElemC", 0, least=0) * (split > 1)
     atomic = fields.get("StreamK") and fields.get("StreamKAtomic")
+    a_bytes, b_bytes = (width * itemsize if width > 0 else VECTOR_BYTES for width in widths)
     return LibraryKernel(
-        _count(fields, "SolutionIndex", least=0),
-        str(_typed(fields, "SolutionNameMin", str | int, "")),
-        *(_count(fields, name) for name in ("MacroTile1", "MacroTile0", "DepthU")),
-        split,
-        max(abs(_count(fields, "WorkGroupMapping", 8, least=-(2**31))), 1),
-        max(_count(fields, "NumThreads", 256) // _count(fields, "WavefrontSize", 64), 1),
-        _count(fields, "LocalSplitU", 1),
-        _instruction(fields),
-        *(width * itemsize if width > 0 else VECTOR_BYTES for width in widths),
-        _count(fields, "PrefetchGlobalRead", 1, least=0),
-        lds_bytes or itemsize * _count(fields, "LdsNumElements", 0, least=0),
-        per_element * split if per_element < 4 * split else per_element,
-        not atomic and (split == 1 or str(accumulation).startswith("MultipleBuffer")),
-        bool(fields.get("BufferLoad", True)),
-        *(_size(each) for each in (multiples, least, most)),
-        (
+        number=_count(fields, "SolutionIndex", least=0),
+        name=str(_typed(fields, "SolutionNameMin", str | int, "")),
+        block_m=_count(fields, "MacroTile1"),
+        block_n=_count(fields, "MacroTile0"),
+        block_k=_count(fields, "DepthU"),
+        split_k=split,
+        group_m=max(abs(_count(fields, "WorkGroupMapping", 8, least=-(2**31))), 1),
+        waves=max(_count(fields, "NumThreads", 256) // _count(fields, "WavefrontSize", 64), 1),
+        wave_splits=_count(fields, "LocalSplitU", 1),
+        instruction=_instruction(fields),
+        a_access_bytes=a_bytes,
+        b_access_bytes=b_bytes,
+        prefetch=_count(fields, "PrefetchGlobalRead", 1, least=0),
+        lds_bytes=lds_bytes or itemsize * _count(fields, "LdsNumElements", 0, least=0),
+        workspace_bytes_per_element=per_element * split if per_element < 4 * split else per_element,
+        deterministic=not atomic and (split == 1 or str(accumulation).startswith("MultipleBuffer")),
+        short_offsets=bool(fields.get("BufferLoad", True)),
+        multiples=_size(multiples),
+        least=_size(least),
+        most=_size(most),
+        intensity=(
             _number(fields, "AssertAIGreaterThanEqual", 0),
             _number(fields, "AssertAILessThanEqual", UNBOUNDED),
         ),
-        *(_scale(fields, name) for name in ("AssertAlphaValue", "AssertBetaValue")),
-        _untested(fields),
-    )  # type: ignore[call-arg]
+        alpha=_scale(fields, "AssertAlphaValue"),
+        beta=_scale(fields, "AssertBetaValue"),
+        untested=_untested(fields),
+    )
 
 
 def _instruction(fields: Mapping[str, Any]) -> int:

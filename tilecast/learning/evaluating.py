@@ -17,7 +17,9 @@ from tilecast.learning.inputs import (
     table_paths,
     warn_of_other_device,
 )
+from tilecast.learning.libraries import evaluate_library, library_among
 from tilecast.predictor.evaluation import Evaluation, Outcome, model_outcomes, summary
+from tilecast.predictor.library_evaluation import LibraryEvaluation
 from tilecast.predictor.measurements import Measurements, Problem, fingerprint, folds_of
 from tilecast.predictor.model import ANALYTICAL, Model
 from tilecast.predictor.suitability import ModelChoice, chosen_model
@@ -34,7 +36,7 @@ def evaluate(
     ignore: Names = None,
     folds: int | None = None,
     report: PathLike | None = None,
-) -> Evaluation:
+) -> Evaluation | LibraryEvaluation:
     """Scores the model on those of the table's problems that it was not trained on.
 
     If there are none, or no model knows the kernel, or `folds` is given, it cross-validates:
@@ -46,6 +48,8 @@ def evaluate(
         raise InvalidInputError(f"folds is {folds!r}; give a whole number of 2 or more")
     if folds and model is not None:
         raise InvalidInputError("--folds trains a new model for each fold; leave out --model")
+    if library := library_among(paths, problem=problem, ignore=ignore, report=report):
+        return evaluate_library(library, device, model, folds)
     page = None if report is None else checked_output(report, [*paths, model])
     if page:
         from tilecast.learning.report import report_html

@@ -17,16 +17,19 @@ from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.hardware_models.paths import PathLike, user_path, write_atomically
 from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.library import Library
 from tilecast.learning.inputs import (
     checked_output,
     optional_hardware,
     schema_for,
     warn_of_other_device,
 )
+from tilecast.learning.libraries import library_among, predicted_rows
 from tilecast.predictor.measurements import Problem
+from tilecast.predictor.model import Model
 from tilecast.predictor.provenance import Provenance
 from tilecast.predictor.rankers import rank_table
-from tilecast.predictor.suitability import ModelChoice, chosen_model
+from tilecast.predictor.suitability import ModelChoice, chosen_model, given_model
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ def predict(
     """
     path, device = user_path(table, "the table"), optional_hardware(hardware)
     target = None if output is None else checked_output(output, [path, model])
+    if library := library_among([path]):
+        return _predict_library(library, device, given_model(model or "none"), target)
     ranker = chosen_model(model, device)
     schema = schema_for(device, None, None, ranker)
     columns = (*(schema.problem or ("m", "n", "k")), "time_us")
@@ -89,6 +94,22 @@ def predict(
     return predictions
 
 
+def _predict_library(
+    library: Library, hardware: Hardware | None, model: Model, target: Path | None
+) -> Predictions:
+    text, times, ranks = io.StringIO(), [], []
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(["m", "n", "batch", "k", "solution", *PREDICTION_COLUMNS])
+    for cells, time_us, rank in predicted_rows(library, hardware, model):
+        times.append(time_us)
+        ranks.append(rank)
+        if target:
+            writer.writerow([*cells, time_us and f"{time_us:.9g}", rank])
+    if target:
+        _save(target, text)
+    return Predictions(model.id, len(library.winners), times, [None] * len(times), ranks)
+
+
 def _write(path: Path, sheet: Sheet, schema: Schema, predictions: Predictions) -> None:
     # An earlier prediction is replaced. A column of the user's that has one of these names, such
     # as an adapter's rank, stays, and ours gives way.
@@ -108,6 +129,10 @@ def _write(path: Path, sheet: Sheet, schema: Schema, predictions: Predictions) -
     with sheet.reading() as rows:
         for row, us, rank in zip(rows, predictions.predicted_us, predictions.rank, strict=True):
             write(row, (us and f"{us:.9g}", rank))
+    _save(path, text)
+
+
+def _save(path: Path, text: io.StringIO) -> None:
     content = text.getvalue().encode(errors="surrogateescape")
     compressed = path.suffix.lower() == ".gz"
     write_atomically(path, gzip.compress(content, 6, mtime=0) if compressed else content)

@@ -18,6 +18,7 @@ from tilecast.learning.inputs import (
     table_paths,
     warn_of_other_device,
 )
+from tilecast.learning.libraries import library_among, train_library
 from tilecast.predictor.calibration import Score
 from tilecast.predictor.foreign_training import train_foreign
 from tilecast.predictor.gemm_training import Fit, train_gemm
@@ -59,7 +60,8 @@ def train(
 
     Tables train a correction of the analytical model, or of `model`. With `problem`, which
     names the problem's columns, they may be of any kernel. A `store` alone is refined as
-    `Selector.refine` does it. With both, the store's trials join the tables.
+    `Selector.refine` does it. With both, the store's trials join the tables. A Tensile logic file
+    trains a model of its solutions, from its winners alone.
     """
     device, paths = optional_hardware(hardware), table_paths(tables)
     if not isinstance(seed, int) or not 0 <= seed < 2**32:
@@ -68,6 +70,9 @@ def train(
         raise InvalidInputError("there is nothing to train on; give a table, or --store")
     if store is not None and problem is not None:
         raise InvalidInputError("a store holds tilecast's own kernels; leave out --problem")
+    if library := library_among(paths, problem=problem, ignore=ignore, store=store, model=model):
+        count = len(library.winners)
+        return Training(train_library(library, device, seed), count, count, 0)
     base = None if model is None else chosen_model(model, device)
     if base and base.encoding:
         raise InvalidInputError(f"{base.id} cannot be added to; train anew on all of its tables")

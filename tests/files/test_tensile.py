@@ -1,0 +1,190 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.conftest import ROOT
+from tests.logic import TILES, document, habit, solution, write
+from tests.recorded import read_rows
+from tilecast import (
+    Filters,
+    Gemm,
+    InvalidInputError,
+    Selector,
+    TilecastWarning,
+    load_library,
+    load_model,
+)
+
+PUBLIC = Path(os.environ.get("TILECAST_PUBLIC_DATA", ROOT / "absent"))
+
+
+@pytest.fixture
+def selector(tmp_path):
+    def over(*arguments, **options):
+        return Selector(
+            "mi250x", library=write(tmp_path / "logic.yaml.gz", document(*arguments, **options))
+        )
+
+    return over
+
+
+def test_the_exact_match_is_first_and_once_and_sizes_are_column_major(selector):
+    ranker = selector(winners=[((8192, 4096, 2, 1024), 10)])
+    top = ranker.find_top_solutions(Gemm(4096, 8192, 1024, batch=2), 9)
+    assert (top[0].id, top[0].kernel, top[0].time_us) == ("10", "Cijk_MT32x32_10", None)
+    assert [each.source for each in top] == ["exact"] + ["predicted"] * 4
+    assert (sorted(each.config["index"] for each in top), top.exhausted) == ([*range(10, 15)], True)
+    swapped = ranker.find_best_solution(Gemm(8192, 4096, 1024, batch=2))
+    assert (swapped.source, swapped.id != "10") == ("predicted", True)
+    assert (ranker.find_by_id(14).config["macro_tile_0"], ranker.find_by_id(3)) == (256, None)
+
+
+@pytest.mark.parametrize(
+    ("assertion", "refused", "taken"),
+    [
+        ({"AssertFree0ElementMultiple": 8}, Gemm(64, 65, 64), Gemm(65, 64, 65)),
+        ({"AssertFree1ElementMultiple": 8}, Gemm(65, 64, 64), Gemm(64, 65, 65)),
+        ({"AssertSummationElementMultiple": 64}, Gemm(64, 64, 4100), Gemm(65, 65, 4096)),
+        ({"AssertSizeEqual": {1: 1}}, Gemm(2, 1, 64), Gemm(1, 64, 64)),
+        ({"AssertSizeLessThan": {0: 17}}, Gemm(8, 17, 64), Gemm(99, 16, 64)),
+        ({"AssertSizeGreaterThan": {3: 256}}, Gemm(999, 999, 256), Gemm(8, 8, 257)),
+        ({"AssertSizeMultiple": {2: 2}}, Gemm(8, 8, 8, batch=3), Gemm(9, 9, 9, batch=4)),
+        ({"AssertBetaValue": 1}, Gemm(8, 8, 8), Gemm(8, 8, 8, beta=1)),
+        ({"AssertAIGreaterThanEqual": 50}, Gemm(1, 999, 999), Gemm(999, 999, 999)),
+        (
+            {"GlobalSplitU": 4, "MinKForGSU": 32, "_GlobalAccumulation": "MultipleBuffer"},
+            Gemm(8, 8, 127),
+            Gemm(8, 8, 128),
+        ),
+        ({"BufferLoad": True}, Gemm(64, 64, 2**25), Gemm(64, 64, 2**24)),
+    ],
+)
+def test_each_condition_is_honoured_even_by_an_exact_match(selector, assertion, refused, taken):
+    solutions = [solution(0, (64, 64), **assertion), solution(1, (32, 32), BufferLoad=False)]
+    ranker = selector(solutions, [((refused.n, refused.m, refused.batch, refused.k), 0)])
+    assert [each.id for each in ranker.find_top_solutions(refused)] == ["1"]
+    assert len(ranker.find_top_solutions(taken)) == 2
+    assert ranker.explain(refused)[-1].rejection
+
+
+def test_types_and_layouts_must_match_and_the_answer_says_so(selector):
+    ranker = selector(DataType=7, TransposeA=False, TransposeB=True)
+    assert ranker.find_best_solution(Gemm(64, 64, 64, layout="TN")).problem.dtype == "bf16"
+    for problem in (Gemm(64, 64, 64, "fp16", "TN"), Gemm(64, 64, 64, "bf16", "NT")):
+        top = ranker.find_top_solutions(problem)
+        assert (top, top.note.startswith("the library is for bf16 TN")) == ((), True)
+
+
+def test_a_nameless_solution_shows_its_index_and_an_empty_library_says_so(selector, tmp_path):
+    assert selector([solution(7, (32, 32), SolutionNameMin=None)]).candidates[0].kernel == "7"
+    assert selector([]).find_top_solutions(Gemm(8, 8, 8)).note == "the library is empty"
+    assert str(load_library(tmp_path / "logic.yaml.gz")).endswith("fp16 NT: empty")
+
+
+def test_an_assertion_that_cannot_be_tested_keeps_its_solution_out(selector):
+    with pytest.warns(TilecastWarning, match="cannot test AssertMoonIsFull"):
+        ranker = selector([solution(0, (32, 32), AssertMoonIsFull=True), solution(1, (64, 64))])
+    assert [each.id for each in ranker.find_all_solutions(Gemm(8, 8, 8))] == ["1"]
+
+
+def test_filters_know_a_solutions_workspace_and_determinism(tmp_path):
+    split = {
+        "GlobalSplitU": 4,
+        "_WorkspaceSizePerElemC": 4,
+        "_GlobalAccumulation": "MultipleBuffer",
+    }
+    solutions = [
+        solution(0, TILES[0], **split),
+        solution(1, TILES[0], GlobalSplitU=4),
+        solution(2, TILES[0]),
+    ]
+    path, problem = write(tmp_path / "l.yaml", document(solutions)), Gemm(8, 8, 4096)
+    ranker = Selector("mi210", library=path, filters=Filters(deterministic=True))
+    assert {each.id: each.workspace_bytes for each in ranker.find_all_solutions(problem)} == {
+        "0": 1024,
+        "2": 0,
+    }
+    assert [each.id for each in ranker.find_top_solutions(problem, workspace_limit=0)] == ["2"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (document(DataType=11), "only fp16, bf16, fp32 and tf32"),
+        (document(GroupedGemm=True), "grouped and sparse"),
+        (document(architecture="gfx942"), "the library is for gfx942"),
+        (document([solution(0, (0, 32))]), "solution 0: MacroTile0 is 0"),
+        (document([solution(1, TILES[0])] * 2), "two solutions have one SolutionIndex"),
+        (document(winners=[((8, 8, 1, 8), 99)]), "solution 99, which is absent"),
+        (document(winners=[((8, 8), 10)]), "size 0 does not read"),
+        (document()[:4], "eight or more parts"),
+        ("[" * 5000, "nested more than 32 deep"),
+        ("- {a: [1", "line 2: it is not valid YAML"),
+        ("- &a {x: 1}\n- {<<: *a}", "a merge"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_cause(tmp_path, content, message):
+    path = tmp_path / "logic.yaml"
+    path.write_text(content) if isinstance(content, str) else write(path, content)
+    with pytest.raises(InvalidInputError, match=message):
+        Selector("mi250x", library=path)
+
+
+def test_rank_takes_the_device_and_types_from_the_file_and_can_bypass_its_winners(
+    tilecast, tmp_path
+):
+    write(tmp_path / "l.yaml", document(winners=[((8192, 4096, 1, 1024), 10)], TransposeA=False))
+    command = "rank 4096x8192x1024 --library l.yaml"
+    found = tilecast(f"{command} --json --explain")
+    assert (found["hardware"]["name"], found["problem"]["layout"]) == ("mi250x", "NN")
+    assert (found["solutions"][0]["id"], found["solutions"][0]["source"]) == ("10", "exact")
+    assert "exact" in tilecast(command) and "exact" not in tilecast(f"{command} --no-exact")
+
+
+def test_a_model_learns_from_winners_alone_and_predict_never_reads_them(tilecast, tmp_path):
+    winners = habit()
+    write(tmp_path / "some.yaml", document(winners=winners[::5] + winners[1::5] + winners[2::5]))
+    write(tmp_path / "all.yaml", document(winners=winners))
+    write(tmp_path / "wrong.yaml", document(winners=[(size, 14) for size, _ in winners]))
+    tilecast("train some.yaml --hardware mi250x -o m.npz")
+    scored = tilecast("evaluate all.yaml --hardware mi250x --model m.npz --json")
+    assert (scored["problems"], scored["hits"]["model"]["1"]) == (38, 1)
+    assert scored["hits"]["analytical only"]["1"] < 0.6
+    assert "cross-validated in 2 folds" in tilecast("evaluate all.yaml --folds 2")
+
+    for name in ("all", "wrong"):
+        tilecast(f"predict {name}.yaml --model m.npz -o {name}.csv")
+    rows = read_rows("all.csv")
+    assert (rows, len(rows)) == (read_rows("wrong.csv"), 5 * len(winners))
+    assert list(rows[0]) == ["m", "n", "batch", "k", "solution", "predicted_us", "rank"]
+    firsts = [[*map(int, list(row.values())[:5])] for row in rows if row["rank"] == "0"]
+    assert firsts == [[*size, index] for size, index in winners]
+    own = Selector("mi250x", model="m.npz").find_top_solutions(Gemm(700, 900, 80))
+    assert (own[0].id, own[0].source) == ("13", "predicted")
+    assert [each.predicted_us for each in own] == sorted(each.predicted_us for each in own)
+    assert "ranks only a library's solutions" in tilecast(
+        "tune 8x8x8 --device cpu --model m.npz", 2
+    )
+
+
+def test_a_library_model_of_format_1_opens_whole_and_a_damaged_one_is_named(tmp_path):
+    path = ROOT / "tests" / "formats" / "library-model-1.npz"
+    ranker = Selector("mi250x", model=path)
+    assert [ranker.find_best_solution(Gemm(700, 900, k)).id for k in (80, 3000)] == ["13", "10"]
+    with np.load(path) as arrays:
+        np.savez(tmp_path / "cut.npz", **dict(arrays) | {"parameters": arrays["parameters"][1:]})
+    with pytest.raises(InvalidInputError, match="is damaged"):
+        load_model(tmp_path / "cut.npz")
+
+
+@pytest.mark.skipif(
+    not PUBLIC.exists(), reason="TILECAST_PUBLIC_DATA names no folder of AMD's files"
+)
+def test_every_winner_in_amds_own_files_passes_its_conditions():
+    paths = sorted(PUBLIC.glob("tensile/*.yaml.gz"))
+    assert paths
+    for library in map(load_library, paths):
+        for size, row in library.winners.items():
+            assert all(each.holds[row] for each in library.conditions(library.problem(size)))

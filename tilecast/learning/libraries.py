@@ -1,0 +1,96 @@
+"""Training on, predicting and evaluating a Tensile logic file."""
+
+from __future__ import annotations
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tilecast.files.tensile import is_logic_file, read_library
+from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning
+from tilecast.hardware_models.hardware import Hardware
+from tilecast.kernels.library import Library, Size
+from tilecast.library_offers import hardware_for, taste_for
+from tilecast.predictor import library_evaluation as scoring
+from tilecast.predictor.library_model import LibraryRanker, Taste, learn
+from tilecast.predictor.measurements import fingerprint
+from tilecast.predictor.model import ANALYTICAL, Model
+from tilecast.predictor.suitability import ModelChoice, given_model
+
+_DEFAULT_FOLDS = 4
+
+
+def library_among(paths: Sequence[Path], **unsuited: object) -> Library | None:
+    """`unsuited` are the options that only a table has a use for."""
+    if not (found := [path for path in paths if is_logic_file(path)]):
+        return None
+    if len(paths) > 1:
+        raise InvalidInputError(
+            f"{found[0]} is a logic file, with solutions of its own; give it alone"
+        )
+    if given := [name for name, value in unsuited.items() if value is not None]:
+        raise InvalidInputError(f"{found[0]} is a logic file; leave out --{given[0]}")
+    return read_library(found[0])
+
+
+def train_library(library: Library, hardware: Hardware | None, seed: int) -> Model:
+    device = hardware_for(library, hardware)
+    if library.winners and (taste := learn(library, list(library.winners), device, seed)):
+        return Model(device.name, taste=taste)
+    warnings.warn("the file has no winners, so nothing was learnt", TilecastWarning, stacklevel=3)
+    return ANALYTICAL
+
+
+def predicted_rows(
+    library: Library, hardware: Hardware | None, model: Model
+) -> Iterator[tuple[list[int], float | None, int | None]]:
+    """For every solution at each listed size: the file's m, n, batch, k and index; time; rank."""
+    device, taste = hardware_for(library, hardware), taste_for(library, model)
+    ranker = LibraryRanker(library, device, taste) if library.winners else None
+    for size in library.winners:
+        assert ranker
+        (m, n, k, batch), (rows, times) = size, ranker.ranked(library.problem(size))
+        found = dict(zip(rows.tolist(), enumerate(times.tolist()), strict=True))
+        for row, kernel in enumerate(library.kernels):
+            rank, time_us = found.get(row, (None, None))
+            yield [n, m, batch, k, kernel.number], time_us, rank
+
+
+def evaluate_library(
+    library: Library, hardware: Hardware | None, choice: ModelChoice, folds: int | None
+) -> scoring.LibraryEvaluation:
+    device, model = hardware_for(library, hardware), given_model(choice or "none")
+    taste, sizes = taste_for(library, model), list(library.winners)
+    if len(sizes) < 2:
+        raise InvalidInputError("the file has fewer than two winners, so none can be held out")
+    seen = set(map(tuple, taste.examples.sizes.tolist())) if taste else set()
+    unseen = [size for size in sizes if size not in seen]
+    if not unseen:
+        message = f"{model.id} was trained on all these sizes, so new models are scored instead"
+        warnings.warn(message, TilecastWarning, stacklevel=3)
+    retrain, count = bool(folds) or not unseen, folds or _DEFAULT_FOLDS
+    ordered = sorted(unseen or sizes, key=fingerprint)
+    # The baselines learn from what the model did, or else from the other folds.
+    whole = not retrain and len(unseen) < len(sizes)
+    parts = [ordered] if whole else [ordered[at::count] for at in range(min(count, len(ordered)))]
+    found: dict[str, list[float]] = defaultdict(list)
+    for part in parts:
+        known = sorted(set(sizes) - set(part))
+        used = learn(library, known, device) if retrain else taste
+        for name, order in _orders(library, device, used, known).items():
+            found[name] += scoring.places(library, part, order)
+    method = "none was seen in training" if taste else "all of the file's; the model is untrained"
+    method = f"cross-validated in {len(parts)} folds" if retrain else method
+    hits = {name: scoring.hit_rates(each) for name, each in found.items()}
+    return scoring.LibraryEvaluation(None if retrain else model.id, method, len(ordered), hits)
+
+
+def _orders(
+    library: Library, device: Hardware, taste: Taste | None, known: Sequence[Size]
+) -> dict[str, scoring.Order]:
+    return {
+        "model": scoring.by_model(library, device, taste),
+        "analytical only": scoring.by_model(library, device, None),
+        **scoring.baselines(library, device, known),
+    }
