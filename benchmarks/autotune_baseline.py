@@ -25,10 +25,10 @@ def gemm(
 ):  # fmt: skip
     if is_split:
         tiled_gemm(a, b, partials, m, n, k, 1, 1.0, 0.0, block_m, block_n, block_k, group_m,
-                   False, True, "ieee", False, False)  # fmt: skip
+                   False, True, "ieee", False, False, 1)  # fmt: skip
     else:
         tiled_gemm(a, b, c, m, n, k, 1, 1.0, 0.0, block_m, block_n, block_k, group_m,
-                   False, True, "ieee", False, False)  # fmt: skip
+                   False, True, "ieee", False, False, 1)  # fmt: skip
 
 
 def finish(arguments, exception=None):

@@ -4,7 +4,7 @@ python -m benchmarks.hip_on_cuda [PROBLEMS]
 
 The real hip-python bindings load a stand-in that forwards to the CUDA driver. Each problem is tuned
 through HIP, the winner is run on new data and compared with a float64 product, and then it is timed
-through the two runtimes in turns.
+through the two runtimes in turns. Both use the same buffers, so that only the runtime differs.
 """
 
 from __future__ import annotations
@@ -21,11 +21,12 @@ from tests.hip.libraries import built
 from tilecast import Selector, covering_problems
 from tilecast.kernels.gemm import LAYOUTS, operand_sizes
 
-TURNS = 3
+TURNS = 7
 
 
 def compare(count: int) -> None:
     hip, cuda = (Selector.for_device(device, False) for device in ("hip:0", "cuda:0"))
+    cuda._device().runtime._gpu._buffers = hip._device().runtime._gpu._buffers
     every = covering_problems(
         hip.hardware, 4 * count, dtypes=["bf16", "fp16"], layouts=LAYOUTS, seed=31
     )

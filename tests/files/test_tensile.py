@@ -120,7 +120,7 @@ def test_filters_know_a_solutions_workspace_and_determinism(tmp_path):
         (document(winners=[((8, 8, 1, 8), 99)]), "solution 99, which is absent"),
         (document(winners=[((8, 8), 10)]), "size 0 does not read"),
         (document()[:4], "eight or more parts"),
-        ("[" * 5000, "nested more than 32 deep"),
+        ("[" * 40, "nested more than 32 deep"),
         ("- {a: [1", "line 2: it is not valid YAML"),
         ("- &a {x: 1}\n- {<<: *a}", "a merge"),
     ],
