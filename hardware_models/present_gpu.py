@@ -32,7 +32,7 @@ def describe_present_gpu(reported: Reported, description: Hardware | None = None
     """The given or matching description, else a relative's, else one with no model."""
     peers = [gpu for gpu in map(load_hardware, described_names()) if gpu.vendor == reported.vendor]
     if known := description or next((gpu for gpu in peers if _is_named(gpu, reported)), None):
-        return _as_reported(known, reported)
+        return _as_reported(known, reported, may_be_partition=True)
 
     relative = _nearest_amd(peers, reported) if reported.vendor == "amd" else _kin(peers, reported)
     hardware = _as_reported(relative or peers[0], reported)
@@ -82,7 +82,9 @@ def _nearest_amd(peers: list[Hardware], reported: Reported) -> Hardware:
     return min(peers, key=distance)
 
 
-def _as_reported(hardware: Hardware, reported: Reported) -> Hardware:
+def _as_reported(
+    hardware: Hardware, reported: Reported, may_be_partition: bool = False
+) -> Hardware:
     whole = hardware.limits
     limits, speeds = replace(whole, **reported.limits), hardware.speeds  # type: ignore[arg-type]
     if reported.vendor == "amd":
@@ -93,7 +95,8 @@ def _as_reported(hardware: Hardware, reported: Reported) -> Hardware:
         per_cu = max(whole.shared_bytes_per_cu, limits.shared_bytes_per_block)
         l2_bytes = whole.l2_bytes // whole.chiplets * chiplets
         limits = replace(limits, chiplets=chiplets, l2_bytes=l2_bytes, shared_bytes_per_cu=per_cu)
-        if speeds and share < 1:
+        # Another card with fewer chiplets may well have all of the memory.
+        if speeds and share < 1 and may_be_partition:
             rates = ("l2_gb_per_s", "llc_gb_per_s", "dram_gb_per_s")
             speeds = replace(speeds, **{name: getattr(speeds, name) * share for name in rates})
     names = {"product": reported.product, "architecture": reported.architecture}

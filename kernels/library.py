@@ -15,7 +15,7 @@ import numpy as np
 
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.amd_profile import AmdBlock, amd_tiling
-from tilecast.kernels.applicability import Condition
+from tilecast.kernels.applicability import PARTIAL_SUM_BYTES, Condition
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.dtypes import DTYPES
 from tilecast.kernels.family import Config, Family
@@ -29,6 +29,7 @@ UNBOUNDED = 2**62
 
 _OFFSET_LIMIT = 2**32 - 1
 _BASE_REGISTERS = 32
+_MOST_COMPUTE_UNITS = 304
 
 
 class LibraryKernel(NamedTuple):
@@ -49,6 +50,8 @@ class LibraryKernel(NamedTuple):
     prefetch: int
     lds_bytes: int
     workspace_bytes_per_element: int
+    # Stream-K, which needs workspace for a tile of sums on each compute unit.
+    keeps_partial_tiles: bool
     deterministic: bool
     # Its offsets within a tile are 32 bits wide.
     short_offsets: bool
@@ -82,7 +85,10 @@ class LibraryFamily(Family):
         return self._library.why_no_match(problem) or "; ".join(filter(None, reasons)) or None
 
     def workspace_bytes(self, config: Config, problem: Gemm) -> int:
-        return self.kernel.workspace_bytes_per_element * problem.batch * problem.m * problem.n
+        kernel, units = self.kernel, self._library.compute_units or _MOST_COMPUTE_UNITS
+        partials = kernel.keeps_partial_tiles * units * kernel.block_m * kernel.block_n
+        outputs = problem.batch * problem.m * problem.n
+        return PARTIAL_SUM_BYTES * partials + kernel.workspace_bytes_per_element * outputs
 
 
 class LibrarySolution(Candidate):

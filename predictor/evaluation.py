@@ -52,6 +52,7 @@ class Ranking(NamedTuple):
     time_error: float | None
     # Of those picks, the share that lay within two uncertainties of the prediction.
     within_2_sigma: float | None
+    median: dict[int, float]
 
 
 class ScoredProblem(NamedTuple):
@@ -141,14 +142,14 @@ def _baseline_outcomes(
 
 def _ranking(outcomes: Sequence[Outcome]) -> Ranking:
     scores = np.array([outcome.efficiencies for outcome in outcomes])
-    figures = (np.exp(np.log(scores).mean(axis=0)), np.quantile(scores, 0.05, 0), scores.min(0))
-    mean, low, worst = (dict(zip(KS, each.tolist(), strict=True)) for each in figures)
+    figures = (np.exp(np.log(scores).mean(axis=0)), *np.quantile(scores, (0.05, 0, 0.5), 0))
+    mean, low, worst, median = (dict(zip(KS, each.tolist(), strict=True)) for each in figures)
     if not (picks := [pick for outcome in outcomes for pick in outcome.picks]):
-        return Ranking(mean, low, worst, None, None)
+        return Ranking(mean, low, worst, None, None, median)
     predicted, measured, uncertainty = np.array(picks).T
     time_error = float(np.median(np.abs(predicted / measured - 1)))
     covered = float(np.mean(np.abs(np.log(measured / predicted)) <= 2 * uncertainty))
-    return Ranking(mean, low, worst, time_error, covered)
+    return Ranking(mean, low, worst, time_error, covered, median)
 
 
 def _sizes(table: Measurements, problem: Problem) -> dict[str, float]:

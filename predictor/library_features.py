@@ -22,7 +22,7 @@ TEMPERATURE = 0.1
 _METRICS = np.array([(1, 1, 1, 1), (1, 1, 0.05, 1), (1, 0.1, 0.1, 0.3), (0.1, 1, 0.1, 0.3)])
 _REACHES = (0.1, 0.5)
 _NO_VOTES = 0.02
-FEATURE_COUNT = 15 + len(_METRICS) * (len(_REACHES) + 2) + 1
+FEATURE_COUNT = 14 + len(_METRICS) * (len(_REACHES) + 2) + 1
 
 
 class Examples(NamedTuple):
@@ -90,6 +90,8 @@ class Observer:
         tiles, firsts = np.unique(library.tiles[by_time], return_index=True)
         best, c = by_time[firsts], library.columns
         behind = np.log(costs.total_us[best] / costs.total_us[by_time[0]])
+        # Not how many solutions have the tile: a file keeps only those that won somewhere, so that
+        # would tell of the very sizes that are held out.
         columns = [
             np.minimum(behind, 2) / TEMPERATURE,
             np.log1p(np.argsort(np.argsort(behind))),
@@ -98,7 +100,6 @@ class Observer:
             np.log2(costs.counts.unit_blocks[best]),
             problem.m % c.block_m[best] == 0,
             problem.n % c.block_n[best] == 0,
-            np.log(np.bincount(library.tiles[rows])[tiles]),
             *(np.full(len(tiles), each) for each in np.log2(size)),
         ]
         # A size never votes on itself: training would learn only that, and it is no prediction.

@@ -35,7 +35,7 @@ _GPU_SHAPES = (
 )
 _CPU_SHAPES = ((8, 1024, 1024), (256, 256, 256), (512, 128, 1024))
 _TOP, _SPREAD = 8, 8
-_MOST_DRIFT, _LEAST_EFFICIENCY = 0.1, 0.85
+_MOST_DRIFT, _LEAST_AT_1, _LEAST_AT_5 = 0.1, 0.8, 0.9
 
 
 class Check(NamedTuple):
@@ -98,7 +98,7 @@ def _family(selector: Selector, problem: Gemm, candidates: list[Candidate]) -> t
         got = selector.run(problem, a=a, b=b, c=c.copy(), only=candidate)
         if wrong := tolerance_for(problem).count_wrong(got, expected):
             return "failed", f"{candidate.id}: {wrong:,} elements differ from float64 on the host"
-    return "passed", f"every element of {len(chosen)} checked"
+    return "passed", f"every element is right; candidates checked: {len(chosen)}"
 
 
 def _model(selector: Selector, table: SweepTable | None) -> tuple[str, str]:
@@ -132,7 +132,7 @@ def _model(selector: Selector, table: SweepTable | None) -> tuple[str, str]:
         f"{len(first)} shapes, against the best of about {_TOP + _SPREAD} candidates: efficiency "
         f"{at_1:.3f} at 1 and {at_5:.3f} at 5; median time error {statistics.median(errors):.0%}"
     )
-    if at_5 < _LEAST_EFFICIENCY:
+    if at_1 < _LEAST_AT_1 or at_5 < _LEAST_AT_5:
         return "doubtful", f"{detail}; sweep and train a model for this device"
     return "passed", detail
 

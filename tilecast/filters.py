@@ -144,7 +144,7 @@ def _matcher(text: str) -> Callable[[Candidate], bool]:
         )
     kernel, settings = match[1], set(match[2].split(",")) if match[2] else set()
     return lambda candidate: (
-        kernel in ("*", candidate.kernel)
+        (kernel in ("*", candidate.kernel) or (kernel.isdecimal() and kernel == candidate.id))
         and (
             not settings
             or settings <= {f"{knob}={value}" for knob, value in candidate.config.items()}

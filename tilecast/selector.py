@@ -61,7 +61,8 @@ class Selector(Lookup):
 
             standing = Scope.standing(filters)
         model = None if model is None else given_model(model)
-        if source := library or (model and model.taste and model.taste.library):
+        own = model.taste.library if model and model.taste else None
+        if (source := own if library is None else library) is not None:
             if candidates is not None or families:
                 raise InvalidInputError("a library has its own solutions; narrow them with filters")
             offers = _library_offers(source, device, model or given_model("none"))

@@ -77,6 +77,27 @@ def test_types_and_layouts_must_match_and_the_answer_says_so(selector):
         assert (top, top.note.startswith("the library is for bf16 TN")) == ((), True)
 
 
+@pytest.mark.parametrize(("kind", "change"), [("Batched", {"batch": 4}), ("UseBeta", {"beta": 1})])
+def test_a_library_without_a_feature_offers_nothing_that_needs_it(selector, kind, change):
+    ranker = selector(**{kind: False})
+    assert [len(ranker.find_top_solutions(Gemm(8, 8, 8, **each))) for each in ({}, change)] == [
+        5,
+        0,
+    ]
+
+
+def test_a_solution_is_barred_by_its_index_and_stream_k_needs_workspace(tmp_path):
+    solutions = [solution(0, TILES[0], StreamK=3), solution(1, TILES[0]), solution(2, TILES[0])]
+    ranker = Selector(
+        "mi210", library=write(tmp_path / "l.yaml", document(solutions)), filters=Filters("1")
+    )
+    assert [each.id for each in ranker.find_top_solutions(Gemm(8, 8, 8), workspace_limit=0)] == [
+        "2"
+    ]
+    with pytest.raises(InvalidInputError, match="give a path"):
+        Selector("mi210", library="")
+
+
 def test_a_nameless_solution_shows_its_index_and_an_empty_library_says_so(selector, tmp_path):
     assert selector([solution(7, (32, 32), SolutionNameMin=None)]).candidates[0].kernel == "7"
     assert selector([]).find_top_solutions(Gemm(8, 8, 8)).note == "the library is empty"
@@ -113,6 +134,8 @@ def test_filters_know_a_solutions_workspace_and_determinism(tmp_path):
     ("content", "message"),
     [
         (document(DataType=11), "only fp16, bf16, fp32 and tf32"),
+        (document(DestDataType=0), "throughout are read"),
+        (document(SwizzleTensorA=True), "swizzled"),
         (document(GroupedGemm=True), "grouped and sparse"),
         (document(architecture="gfx942"), "the library is for gfx942"),
         (document([solution(0, (0, 32))]), "solution 0: MacroTile0 is 0"),
@@ -161,6 +184,7 @@ def test_a_model_learns_from_winners_alone_and_predict_never_reads_them(tilecast
     assert list(rows[0]) == ["m", "n", "batch", "k", "solution", "predicted_us", "rank"]
     firsts = [[*map(int, list(row.values())[:5])] for row in rows if row["rank"] == "0"]
     assert firsts == [[*size, index] for size, index in winners]
+    assert tilecast("rank 700x900x80 --model m.npz --json")["solutions"][0]["id"] == "13"
     own = Selector("mi250x", model="m.npz").find_top_solutions(Gemm(700, 900, 80))
     assert (own[0].id, own[0].source) == ("13", "predicted")
     assert [each.predicted_us for each in own] == sorted(each.predicted_us for each in own)

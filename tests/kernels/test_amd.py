@@ -105,4 +105,7 @@ def test_an_unknown_gpu_borrows_from_the_nearest_architecture(
     ):
         gpu = describe_present_gpu(Reported("Card", "amd", architecture, limits, 0, 1500))
     assert (gpu.speeds.clock_mhz, bool(gpu.speeds.fp16_flops_per_cycle)) == (1500, has_matrix_unit)
+    assert gpu.speeds.dram_gb_per_s >= 640 and (
+        relative != "mi3" or gpu.speeds.dram_gb_per_s > 5000
+    )
     assert Selector(gpu).find_best_solution(Gemm(512, 512, 512)).kernel == "triton_tiled_amd"

@@ -15,6 +15,7 @@ from tilecast.cli.options import AsJson, ModelFile, named_or_present, sizes
 from tilecast.cli.output import emit, working
 from tilecast.library_offers import hardware_for
 from tilecast.predictor.correction import SHORTLIST
+from tilecast.predictor.suitability import given_model
 
 
 def rank(
@@ -47,9 +48,11 @@ def rank(
 ) -> None:
     """Rank the kernels for a problem, with no device."""
     m, n, depth = sizes(shape, context.args)
-    loaded = None
+    chosen = None if model is None else given_model(model)
+    loaded = chosen.taste.library if chosen and chosen.taste else None
     if library is not None:
         loaded = tilecast.load_library(library)
+    if loaded:
         loaded, layout = loaded if exact else loaded.without_winners(), layout or loaded.layout
     problem = Gemm(m, n, depth, dtype, layout or "NT", batch, alpha, beta)
     with working("Ranking"):
@@ -57,7 +60,7 @@ def rank(
             hardware_for(loaded, None) if loaded and not hardware else named_or_present(hardware),
             library=loaded,
             cus=cus,
-            model=model,
+            model=chosen,
             families=engine.families(family),
             filters=engine.filters(exclude=exclude, disable=disable, deterministic=deterministic),
         )

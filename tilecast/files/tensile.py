@@ -46,14 +46,14 @@ def read_library(path: Path) -> Library:
     text = lines_of(content_of(path)).read()
     try:
         parts = _parts(parse_yaml(text))
-        dtype, layout = _problem_type(_typed(parts, "ProblemType", dict))
+        dtype, layout = _problem_type(kind := _typed(parts, "ProblemType", dict))
         architecture, units = _device(parts)
         defaults = _typed(parts, "DefaultSolution", dict, {})
         kernels = []
         for place, given in enumerate(_typed(parts, "Solutions", list, [])):
             try:
                 fields = {"SolutionIndex": place} | defaults | _typed({"it": given}, "it", dict)
-                kernels.append(_kernel(fields, dtype, layout))
+                kernels.append(_within_type(_kernel(fields, dtype, layout), kind))
             except InvalidInputError as error:
                 raise InvalidInputError(f"solution {place}: {error}") from None
         winners = _winners(_typed(parts, "ExactLogic", list, []), kernels)
@@ -96,10 +96,13 @@ def _problem_type(fields: Mapping[str, Any]) -> tuple[str, str]:
         )
     kinds = [_typed(fields, "DataType", int | str)]
     kinds += (_typed(fields, f"DataType{each}", int | str, kinds[0]) for each in "AB")
+    kinds.append(_typed(fields, "DestDataType", int | str, kinds[0]))
+    if fields.get("SwizzleTensorA") or fields.get("SwizzleTensorB"):
+        raise InvalidInputError("its kernels take a swizzled operand, which a Gemm cannot describe")
     names = {_DTYPES.get(kind.lower() if isinstance(kind, str) else kind) for kind in kinds}
     if len(names) > 1 or (dtype := names.pop()) is None:
         raise InvalidInputError(
-            f"its data types are {kinds}, and only fp16, bf16, fp32 and tf32 are read"
+            f"its types are {kinds}, and only fp16, bf16, fp32 and tf32 throughout are read"
         )
     letters = ("T" if fields.get(f"Transpose{each}") else "N" for each in "BA")
     return "tf32" if dtype == "fp32" and fields.get("F32XdlMathOp") else dtype, "".join(letters)
@@ -142,6 +145,7 @@ def _kernel(fields: Mapping[str, Any], dtype: str, layout: str) -> LibraryKernel
         prefetch=_count(fields, "PrefetchGlobalRead", 1, least=0),
         lds_bytes=lds_bytes or itemsize * _count(fields, "LdsNumElements", 0, least=0),
         workspace_bytes_per_element=per_element * split if per_element < 4 * split else per_element,
+        keeps_partial_tiles=bool(fields.get("StreamK") and not atomic),
         deterministic=not atomic and (split == 1 or str(accumulation).startswith("MultipleBuffer")),
         short_offsets=bool(fields.get("BufferLoad", True)),
         multiples=_size(multiples),
@@ -155,6 +159,12 @@ def _kernel(fields: Mapping[str, Any], dtype: str, layout: str) -> LibraryKernel
         beta=_scale(fields, "AssertBetaValue"),
         untested=_untested(fields),
     )
+
+
+def _within_type(kernel: LibraryKernel, kind: Mapping[str, Any]) -> LibraryKernel:
+    if not kind.get("Batched", True):
+        kernel = kernel._replace(most=(*kernel.most[:3], 1))
+    return kernel if kind.get("UseBeta", True) else kernel._replace(beta=0.0)
 
 
 def _instruction(fields: Mapping[str, Any]) -> int:
