@@ -129,7 +129,7 @@ def _over_base(document: dict[str, Any]) -> dict[str, Any]:
     merged = {"vendor": base.vendor, "architecture": base.architecture, **document}
     for table, figures in (("limits", base.limits), ("speeds", base.speeds)):
         inherited = {
-            key: {"value": value, "source": base.sources[key]}
+            key: {"value": value, "source": base.sources.get(key, "")}
             for key, value in (asdict(figures) if figures else {}).items()
         }
         merged[table] = inherited | _typed(document, table, dict, {})

@@ -110,7 +110,7 @@ def test_hardware_says_what_was_measured_and_what_is_present(tilecast):
         ("rank 64x64x64 --hardware broken.toml", "not valid TOML", "fix that line"),
         ("rank 64x64x64 --hardwear h100", "no option --hardwear", "--help"),
         ("tune 64x64x64 --device tpu", "unknown device", "cuda:N"),
-        ("tune 64x64x64 --device hip:0", "no runtime for AMD", "tilecast rank"),
+        ("tune 64x64x64 --device hip:0", "AMD GPU", "use the cpu device"),
         ("tune 64x64x64 --device cpu --mode fast", "unknown mode", "guided"),
         ("tune 64x64x64 --device cpu --hardware h100", "does not describe", "tilecast rank"),
         ("tune 64x64x64 --device cpu --store broken.toml", "is a file", "folder"),

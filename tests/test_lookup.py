@@ -81,7 +81,7 @@ def test_lookup_by_id_tests_no_condition():
 
 
 def test_explain_accounts_for_every_candidate_and_changes_nothing():
-    selector = Selector("a100")
+    selector = Selector("mi300x", candidates=Selector("h100").candidates)
     explained, applicable = selector.explain(PROBLEM), selector.find_all_solutions(PROBLEM)
     ranked, rejected = explained[: len(applicable)], explained[len(applicable) :]
     assert [(e.candidate, e.predicted_us) for e in ranked] == [

@@ -108,10 +108,13 @@ def _present_gpus() -> Iterator[str]:
 
 
 def _amd_seems_present() -> bool:
-    """Importing the bindings takes most of a second. Under WSL there is no /dev/kfd."""
+    """WSL has no /dev/kfd. The library is asked directly, as the bindings are slow to import."""
+    if _AMD_DRIVER.exists():
+        return True
     try:
-        return _AMD_DRIVER.exists() or bool(ctypes.CDLL("libamdhip64.so"))
-    except OSError:
+        count = ctypes.c_int(0)
+        return not ctypes.CDLL("libamdhip64.so").hipGetDeviceCount(ctypes.byref(count))
+    except (OSError, AttributeError):
         return False
 
 

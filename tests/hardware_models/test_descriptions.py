@@ -33,7 +33,11 @@ def test_rates_reproduce_the_data_sheet(name):
 @pytest.mark.parametrize("name", DATA_SHEETS)
 def test_every_figure_names_its_source(name):
     gpu = load_hardware(name)
-    for figure in asdict(gpu.limits) | asdict(gpu.speeds):
+    figures = asdict(gpu.limits) | asdict(gpu.speeds)
+    # This one is optional, and its default claims nothing.
+    for figure in figures.keys() - (
+        {"sustained_share"} if figures["sustained_share"] == 1 else set()
+    ):
         source = gpu.sources[figure]
         assert "https://" in source or source.startswith(("Estimate:", "Derived:", "Measured:"))
 

@@ -15,7 +15,7 @@ from tilecast.kernels.tiled_space import KNOBS
 from tilecast.predictor.baselines import random_efficiencies
 
 pytestmark = pytest.mark.usefixtures("hasty")
-CONFIG = dict(zip(KNOBS[:6], (64, 64, 64, 4, 3, 1), strict=True))
+CONFIG = dict(zip([*KNOBS][:6], (64, 64, 64, 4, 3, 1), strict=True))
 ROW = {"m": 64, "n": 256, "k": 128} | CONFIG
 
 

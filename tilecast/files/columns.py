@@ -63,7 +63,8 @@ class Schema(NamedTuple):
 def warn_of_repeats(sheet: Sheet, schema: Schema, repeats: int) -> None:
     """Rows that look like repeats may differ in a knob that is being passed over."""
     known = _metadata(sheet) | schema.own_columns
-    known |= set() if schema.problem else {*GEMM_COLUMNS, "kernel", *_EVERY_KNOB}
+    knobs = _EVERY_KNOB if "kernel" in sheet.names else TritonTiled.knobs
+    known |= set() if schema.problem else {*GEMM_COLUMNS, "kernel", *knobs}
     if repeats and (unused := [title for title in sheet.titles if title.lower() not in known]):
         warnings.warn(
             f"{sheet.path}: {repeats:,} rows count as repeats, because {', '.join(unused)} is "

@@ -48,11 +48,11 @@ def evaluate(
         raise InvalidInputError(f"folds is {folds!r}; give a whole number of 2 or more")
     if folds and model is not None:
         raise InvalidInputError("--folds trains a new model for each fold; leave out --model")
-    if library := library_among(paths, problem=problem, ignore=ignore, report=report):
-        return evaluate_library(library, device, model, folds)
     page = None if report is None else checked_output(report, [*paths, model])
     if page:
         from tilecast.learning.report import report_html
+    if library := library_among(paths, problem=problem, ignore=ignore, report=report):
+        return evaluate_library(library, device, model, folds)
     scorer = ANALYTICAL if model is None and problem is not None else chosen_model(model, device)
     table = read_tables(paths, schema_for(device, problem, ignore, scorer))
     warn_of_other_device(table.provenance, device, scorer)
