@@ -85,7 +85,7 @@ def test_hardware_says_what_was_measured_and_what_is_present(tilecast):
     assert document["detected"][-1]["device"] == "cpu"
     lines = {line.split()[0]: line for line in tilecast("hardware").splitlines() if line}
     assert lines["h100"].endswith("measured")
-    assert lines["mi300x"].endswith("described only")
+    assert lines["mi300x"].endswith("not run")
     assert "https://" in tilecast("hardware mi300x")
 
 

@@ -81,7 +81,7 @@ class Lookup:
         found = self._find(
             problem, k if type(k) is int and 0 < k < 2**30 else checked_k(k), self._standing
         )
-        # As `_keep`, whose call would add a fiftieth to a lookup.
+        # As `_keep`, without the cost of a call.
         with self._cache_lock:
             self._misses += 1
             if key and 0 < len(found) <= _LONGEST_CACHED_ANSWER:
