@@ -80,7 +80,7 @@ def gate(flag: tl.tensor, patience: tl.tensor, atomically: tl.constexpr) -> None
 
 @triton.jit
 def _poll(flag: tl.tensor, atomically: tl.constexpr) -> tl.tensor:
-    """For AMD, Triton drops `volatile` and then the whole loop. Adding zero compiles to a load."""
+    """For AMD, Triton drops `volatile` and then the whole loop. Adding zero is kept."""
     if atomically:
         return tl.atomic_add(flag, 0, sem="relaxed", scope="sys")
     return tl.load(flag, volatile=True)

@@ -1,6 +1,7 @@
 """AMD's candidates: compiled for real, and run in the interpreter. None runs on an AMD GPU here."""
 
 import json
+import re
 
 import pytest
 
@@ -69,7 +70,7 @@ main(["compile", "2048x2048x1024", "--hardware", "{name}", "-k", "1", "--json"])
     )
     (gemm,), (gate,) = (tmp_path.glob(f"*/{kernel}.amdgcn") for kernel in ("tiled_gemm", "gate"))
     assert ("v_wmma" if name.startswith("rx") else "v_mfma") in gemm.read_text()
-    assert "global_load" in gate.read_text() and "s_cbranch" in gate.read_text()
+    assert re.search("global_(load|atomic)", gate.read_text()) and "s_cbranch" in gate.read_text()
 
 
 def test_a_candidate_that_spills_badly_gives_way_to_the_next(python):
