@@ -6,12 +6,11 @@ import fcntl
 import math
 import os
 import time
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from tilecast.hardware_models.errors import TilecastWarning
+from tilecast.hardware_models.errors import warn
 
 _POLL_S = 0.002
 _PATIENCE_S = 60.0
@@ -37,7 +36,7 @@ class DeviceLock:
                         held.enter_context(_locked(path, deadline))
                 except OSError as error:
                     self._path = None
-                    _warn(
+                    warn(
                         f"cannot lock {path} ({error.strerror}), so other tuners may disturb the "
                         "times; set TILECAST_LOCKS to a writable local folder"
                     )
@@ -54,7 +53,7 @@ def _locked(path: Path, deadline: float) -> Iterator[None]:
                 raise TurnMissedError
             if now > patience:
                 patience = math.inf
-                _warn(f"still waiting for another tuner, which holds {path}")
+                warn(f"still waiting for another tuner, which holds {path}")
             time.sleep(_POLL_S)
         yield
     finally:
@@ -81,7 +80,3 @@ def _try_lock(descriptor: int) -> bool:
     except BlockingIOError:
         return False
     return True
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, TilecastWarning, stacklevel=1)

@@ -16,6 +16,7 @@ from tilecast.bench.priming import PrimingError, PrimingVariant
 from tilecast.bench.race import Race
 from tilecast.bench.runtime import Builds, Built, Runtime, Testbed
 from tilecast.bench.timing import Timing, limit_us
+from tilecast.kernels.applicability import workspace_shortfall
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.family import overrides
 from tilecast.kernels.gemm import Gemm
@@ -145,10 +146,10 @@ class Tryout:
         return candidate.workspace_bytes(self._problem)
 
     def _fits(self, need: int) -> bool:
-        return self._terms.workspace_limit is None or need <= self._terms.workspace_limit
+        return not self._shortfall(need)
 
-    def _shortfall(self, need: int) -> str:
-        return f"needs {need:,} bytes of workspace and the limit is {self._terms.workspace_limit:,}"
+    def _shortfall(self, need: int) -> str | None:
+        return workspace_shortfall(need, self._terms.workspace_limit)
 
     def _pass_over(self, candidate: Candidate, need: int) -> None:
         self._note(candidate, workspace_bytes=need)
@@ -157,12 +158,14 @@ class Tryout:
     def _prime(self, candidates: Sequence[Candidate]) -> None:
         if self._terms.priming == "off":
             return
-        primers = {PrimingVariant.of(each): each for each in candidates if each.family.can_prime}
+        primers: dict[Candidate, Candidate] = {
+            PrimingVariant.of(each): each for each in candidates if each.family.can_prime
+        }
         crashed = self._terms.crashed
         outcomes = self._compile([primer for primer in primers if primer not in crashed])
         outcomes |= {primer: _skipped(crashed[primer]) for primer in primers if primer in crashed}
         for primer, outcome in outcomes.items():
-            candidate = primers[PrimingVariant.of(primer)]
+            candidate = primers[primer]
             if isinstance(outcome, Built) and not self._fits(outcome.workspace_bytes):
                 reason = f"priming {self._shortfall(outcome.workspace_bytes)}"
                 self._note(candidate, priming_reason=reason)

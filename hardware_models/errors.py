@@ -1,5 +1,7 @@
 """The errors that tilecast raises. They live in the lowest layer so that every layer can."""
 
+import warnings
+
 
 class TilecastError(Exception):
     """Base of every tilecast error. The message is one line."""
@@ -19,3 +21,8 @@ class DeviceError(TilecastError, RuntimeError):
 
 class TilecastWarning(UserWarning):
     """The work goes on, but less well than it might."""
+
+
+def warn(message: str) -> None:
+    """For trouble that lies in no particular line of the caller's."""
+    warnings.warn(message, TilecastWarning, stacklevel=1)

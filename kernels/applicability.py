@@ -13,6 +13,7 @@ from tilecast.kernels.tiling import Column, Tiling, ceil_div, tile_count
 MAX_WORKSPACE_BYTES = 256 << 20
 MAX_GRID_BLOCKS = 2**31 - 1
 PARTIAL_SUM_BYTES = 4
+_OVER_WORKSPACE = "needs {need:,} bytes of workspace and the limit is {limit:,}"
 
 
 class Condition(NamedTuple):
@@ -70,7 +71,7 @@ def problem_conditions(tiling: Tiling, problem: Gemm) -> list[Condition]:
             "workspace",
             tiling.scratch_bytes + partial_sum_bytes(tiling.split_k, problem),
             MAX_WORKSPACE_BYTES,
-            "needs {need:,} bytes of workspace and the limit is {limit:,}",
+            _OVER_WORKSPACE,
         ),
         Condition(
             "grid", tiles, MAX_GRID_BLOCKS, "needs {need:,} blocks and a launch holds {limit:,}"
@@ -81,3 +82,10 @@ def problem_conditions(tiling: Tiling, problem: Gemm) -> list[Condition]:
 def partial_sum_bytes(split_k: Column, problem: Gemm) -> Column:
     """Split-K keeps one fp32 copy of C for each split."""
     return (split_k > 1) * split_k * PARTIAL_SUM_BYTES * problem.batch * problem.m * problem.n
+
+
+def workspace_shortfall(need: int, limit: int | None) -> str | None:
+    """Why that much workspace cannot be had, if it cannot."""
+    if limit is None or need <= limit:
+        return None
+    return _OVER_WORKSPACE.format(need=need, limit=limit)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from tilecast.hardware_models import descriptions
-from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning
+from tilecast.hardware_models.errors import InvalidInputError, warn
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.hardware_models.paths import PathLike, user_path
 from tilecast.kernels.catalogue import families_for
@@ -71,7 +70,7 @@ def _shipped(name: str) -> Model:
     try:
         model = read_model(SHIPPED_FOLDER / f"{name}.npz", thorough=False)
     except InvalidInputError as error:
-        _warn(f"using the analytical model, and tilecast should be reinstalled: {error}")
+        warn(f"using the analytical model, and tilecast should be reinstalled: {error}")
         return ANALYTICAL
     return replace(model, ranks_catalogue=True)
 
@@ -95,7 +94,7 @@ def warn_if_unsuited(model: Model, hardware: Hardware, now: Provenance | None = 
         _require_kind(model, hardware)
     differences = _differences(model, hardware, now or Provenance())
     if differences:
-        _warn(
+        warn(
             f"the model {model.id} was trained {', and '.join(differences)}, so its picks may be "
             "poorer here; train or refine a model on this device"
         )
@@ -136,7 +135,3 @@ def _differences(model: Model, hardware: Hardware, now: Provenance) -> list[str]
     if hardware.speeds and abs(analytical_signature(hardware) - model.analytical) > 0.01:
         found.append("on another description or version of the analytical model")
     return found
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, TilecastWarning, stacklevel=1)

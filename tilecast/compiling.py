@@ -10,7 +10,7 @@ from tilecast.filters import Scope
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.gemm import Gemm
 from tilecast.kernels.trial import Status, Trial
-from tilecast.ledger import Ledger, tally
+from tilecast.ledger import RANKED_TOO_LOW, Ledger, tally
 from tilecast.offers import Offers
 from tilecast.results import Compilation, TuningError
 
@@ -35,7 +35,7 @@ def compile_top(
                     candidate, Status.COMPILED, workspace_bytes=need, binaries=binaries
                 )
                 count += 1
-    every = ledger.trials(tried, "the model ranks it too low", None, "off")
+    every = ledger.trials(tried, RANKED_TOO_LOW, None, "off")
     trials = tuple(sorted(every, key=lambda trial: trial.status is not Status.COMPILED))
     if not count:
         raise TuningError(

@@ -104,8 +104,8 @@ def _family(selector: Selector, problem: Gemm, candidates: list[Candidate]) -> t
 def _model(selector: Selector, table: SweepTable | None) -> tuple[str, str]:
     """Its first picks race a sample from all down its order."""
     first, fifth, errors = [], [], list[float]()
+    model = Selector(selector.hardware, model=selector.model)
     for shape in _shapes(selector):
-        model = Selector(selector.hardware, model=selector.model)
         ranked = [
             each for each in model.find_all_solutions(Gemm(*shape)) if each.source == "predicted"
         ]

@@ -10,6 +10,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.kernels.applicability import workspace_shortfall
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.family import Family
 from tilecast.kernels.gemm import Gemm
@@ -175,12 +176,7 @@ def _allowed(texts: Sequence[str]) -> Rule:
 
 def _within(limit: int, status: Status) -> Rule:
     def objection(_: Candidate, workspace: Callable[[], int | None]) -> str | None:
-        need = workspace() or 0
-        return (
-            f"needs {need:,} bytes of workspace and the limit is {limit:,}"
-            if need > limit
-            else None
-        )
+        return workspace_shortfall(workspace() or 0, limit)
 
     return Rule(workspace_clause(limit), status, objection)
 

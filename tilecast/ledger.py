@@ -15,6 +15,7 @@ from tilecast.kernels.tiled_family import TiledFamily
 from tilecast.kernels.trial import ATTEMPTED, FAILURES, Status, Trial
 from tilecast.offers import Offers
 
+RANKED_TOO_LOW = "the model ranks it too low"
 _LOG = logging.getLogger("tilecast")
 _UNTRIED = Status.NOT_SHORTLISTED
 _UNBUILT = (Status.COMPILE_FAILED, Status.FINALISE_FAILED)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-import warnings
 from dataclasses import replace
 from pathlib import Path
 
-from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning
+from tilecast.hardware_models.errors import InvalidInputError, warn
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.hardware_models.paths import write_atomically
 from tilecast.predictor.measurements import Measurements, fingerprint
@@ -40,7 +39,7 @@ class ModelShelf:
             try:
                 return load_model(self._path)
             except InvalidInputError as error:
-                _warn(f"the store's refined model is not used, until a refit replaces it: {error}")
+                warn(f"the store's refined model is not used, until a refit replaces it: {error}")
         return shipped_model(hardware)
 
     def is_due(self, problems: int) -> bool:
@@ -60,7 +59,7 @@ class ModelShelf:
             if adopted:
                 adopted.save(self._path)
         except (OSError, InvalidInputError) as error:
-            _warn(f"the refit will not outlive this process ({error}); use a writable store")
+            warn(f"the refit will not outlive this process ({error}); use a writable store")
 
 
 def refine(
@@ -110,7 +109,3 @@ def _parts(model: Model) -> tuple[tuple[Network, ...], tuple[Network, ...]]:
     """The base's networks, and the last refit's."""
     count = len(model.networks) - model.refined
     return model.networks[:count], model.networks[count:]
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, TilecastWarning, stacklevel=1)

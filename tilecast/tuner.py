@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-import warnings
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -17,10 +16,10 @@ from tilecast.bench.timing import Timing
 from tilecast.bench.tryout import Terms, Tryout
 from tilecast.doubt import Forecast
 from tilecast.filters import Filters
-from tilecast.hardware_models.errors import TilecastWarning
+from tilecast.hardware_models.errors import warn
 from tilecast.kernels.gemm import Gemm
 from tilecast.kernels.trial import ATTEMPTED, FAILURES, Status, Trial
-from tilecast.ledger import Ledger, in_order, log_trials, tally, unbuildable_family
+from tilecast.ledger import RANKED_TOO_LOW, Ledger, in_order, log_trials, tally, unbuildable_family
 from tilecast.offers import Offers
 from tilecast.ranking import by_key, by_time
 from tilecast.records import Finding, Records
@@ -126,7 +125,7 @@ class _Measurement:
         return by_time(timed, self._tuner.timing.margin, self._incumbents)
 
     def _result(self, note: str | None, shortage: str | None) -> TuneResult:
-        every = self._trials(shortage or "the model ranks it too low")
+        every = self._trials(shortage or RANKED_TOO_LOW)
         timed, rank_by = self._by_time(every), self._tuner.timing.rank_by
         trials = in_order(by_key(rank_by, timed) if rank_by else timed, every)
         log_trials(self._problem, trials)
@@ -137,12 +136,12 @@ class _Measurement:
             chosen = self._ledger.solutions[best.candidate]
             winner = replace(chosen, source="measured", time_us=best.time_us)
         elif shortage and (untried := self._untried(trials)):
-            _warn(f"{shortage} before any candidate was timed, so the model's pick is given")
+            warn(f"{shortage} before any candidate was timed, so the model's pick is given")
             winner = self._ledger.solutions[untried.candidate]
         else:
             raise TuningError(self._why_none(trials), trials)
         if busy := self._tryout.was_busy:
-            _warn("other work was using the GPU, so these times may be wrong, and train nothing")
+            warn("other work was using the GPU, so these times may be wrong, and train nothing")
         compile_s = self._tryout.compile_s
         return TuneResult(
             winner,
@@ -170,7 +169,7 @@ class _Measurement:
             return None
         shortfall = f"workspace was short for {len(over)} of the candidates"
         if self._tuner.filters.warn_of_shortfall:
-            _warn(f"{shortfall} on {self._problem}: {over[0].id} {over[0].reason}")
+            warn(f"{shortfall} on {self._problem}: {over[0].id} {over[0].reason}")
         return shortfall
 
     def _why_none(self, trials: Sequence[Trial]) -> str:
@@ -184,7 +183,7 @@ class _Measurement:
         if not self._request.uses_store or not any(trial.status in ATTEMPTED for trial in every):
             return "unchanged"
         if failed := unbuildable_family(every):
-            _warn(f"no {failed.kernel} kernel builds, so nothing is stored; mend: {failed.reason}")
+            warn(f"no {failed.kernel} kernel builds, so nothing is stored; mend: {failed.reason}")
             return "unchanged"
         short = any(trial.status is Status.OVER_WORKSPACE for trial in every)
         scope = self._ledger.clauses(short and not self._tuner.filters.best_despite_shortfall)
@@ -196,12 +195,8 @@ class _Measurement:
     def _with_binaries(self, trial: Trial) -> Trial:
         if not trial.time_us:
             return trial
-        # One that an earlier call timed may no longer build.
+        # A resumed search holds trials that this process has not built, and a build can fail.
         with suppress(CandidateError):
             binaries = self._tuner.runtime.binaries(self._problem, trial.candidate)
             return replace(trial, binaries=binaries)
         return trial
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, TilecastWarning, stacklevel=1)

@@ -9,11 +9,10 @@ from typing import Annotated, Literal
 import typer
 
 import tilecast
-from tilecast import Gemm, InvalidInputError, Selector, TuningError
+from tilecast import Gemm, Hardware, InvalidInputError, Selector, TuningError
 from tilecast.cli import documents, engine, options, text
 from tilecast.cli.options import AsJson, ModelFile, named_or_present, sizes
 from tilecast.cli.output import emit, working
-from tilecast.library_offers import hardware_for
 from tilecast.predictor.correction import SHORTLIST
 from tilecast.predictor.suitability import given_model
 
@@ -52,12 +51,16 @@ def rank(
     loaded = chosen.taste.library if chosen and chosen.taste else None
     if library is not None:
         loaded = tilecast.load_library(library)
+    device: str | Hardware | None = hardware
     if loaded:
+        from tilecast.library_offers import hardware_for
+
+        device = hardware or hardware_for(loaded, None)
         loaded, layout = loaded if exact else loaded.without_winners(), layout or loaded.layout
     problem = Gemm(m, n, depth, dtype, layout or "NT", batch, alpha, beta)
     with working("Ranking"):
         selector = Selector(
-            hardware_for(loaded, None) if loaded and not hardware else named_or_present(hardware),
+            device or named_or_present(None),
             library=loaded,
             cus=cus,
             model=chosen,

@@ -14,13 +14,12 @@ import platform
 import re
 import shutil
 import sqlite3
-import warnings
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning
+from tilecast.hardware_models.errors import InvalidInputError, warn
 from tilecast.hardware_models.paths import write_atomically
 from tilecast.store import transfer
 from tilecast.store.mounts import is_on_network
@@ -67,7 +66,7 @@ class SharedFolder:
                 self._publish(database, state)
                 done = True
             except (OSError, InvalidInputError) as error:
-                _warn(f"cannot share through {self._folder} ({error}); it will be tried again")
+                warn(f"cannot share through {self._folder} ({error}); it will be tried again")
                 done = False
             if state != before:
                 database.execute("DELETE FROM sharing")
@@ -115,7 +114,7 @@ class SharedFolder:
                 with closing(copy):
                     records = list(transfer.export(copy))
             except sqlite3.DatabaseError as error:
-                _warn(f"{path} is damaged ({error}), and is passed over")
+                warn(f"{path} is damaged ({error}), and is passed over")
             else:
                 transfer.insert(database, records, published=True)
             state["database"] = stamp
@@ -127,13 +126,13 @@ class SharedFolder:
         except (FileNotFoundError, NotADirectoryError):
             return False
         except PermissionError:
-            _warn(f"cannot read {path}; its owner must let others read it")
+            warn(f"cannot read {path}; its owner must let others read it")
             return False
         database.execute("SAVEPOINT file")
         try:
             document = json.loads(content)
             if (version := document["format_version"]) != FORMAT_VERSION:
-                _warn(f"{path} has format {version!r}, and is passed over; upgrade tilecast")
+                warn(f"{path} has format {version!r}, and is passed over; upgrade tilecast")
                 return False
             transfer.insert(database, document["searches"], published=True)
             # A writer that was killed before it could mark them finds them here.
@@ -144,7 +143,7 @@ class SharedFolder:
             *(sqlite3.IntegrityError, sqlite3.InterfaceError, sqlite3.ProgrammingError),
         ):
             database.execute("ROLLBACK TO file")
-            _warn(f"{path} is damaged, and is passed over")
+            warn(f"{path} is damaged, and is passed over")
         finally:
             database.execute("RELEASE file")
         return True
@@ -187,7 +186,3 @@ class SharedFolder:
         with suppress(FileNotFoundError):
             draft.unlink()
         return self._identity()
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, TilecastWarning, stacklevel=1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import sqlite3
 import tempfile
 from collections.abc import Iterator
@@ -70,10 +69,10 @@ def clear(store: Store) -> int:
     try:
         if store.shared:
             store.shared.clear()
-        for pattern in ("*.npz", "*.tried"):
-            for path in (store.folder / MODELS).glob("[0-9a-f]" * 16 + pattern[1:]):
+        for suffix in (".npz", ".tried"):
+            for path in (store.folder / MODELS).glob("[0-9a-f]" * 16 + suffix):
                 path.unlink()
-    except (OSError, shutil.Error) as error:
+    except OSError as error:
         raise TilecastError(f"cannot clear {store.folder}: {error}") from None
     # The file stays, because other processes may have it open.
     if count and not store.database.write(empty):
