@@ -8,8 +8,9 @@ import time
 import pytest
 
 from tests.conftest import ROOT
+from tests.families import throw
 from tests.scripted import ScriptedRuntime, attempted, ranked
-from tilecast import Gemm
+from tilecast import Gemm, TilecastWarning
 from tilecast.bench import tryout
 from tilecast.bench.failures import Failure
 from tilecast.bench.runtime import Built
@@ -73,6 +74,13 @@ def test_failures_are_not_met_again_for_ever(monkeypatch):
     selector = device.selector(candidates=TILED)
     sources = [selector.tune(PROBLEM, budget_s=1e-6).source for _ in range(3)]
     assert sources == ["predicted", "predicted", "measured"]
+
+
+def test_a_host_with_no_room_says_where_memory_ran_out():
+    device = ScriptedRuntime()
+    device.testbed = lambda problem: throw(MemoryError())
+    with pytest.warns(TilecastWarning, match="the model's pick is given"):
+        assert device.selector().tune(PROBLEM).incomplete == "memory ran out (on the host)"
 
 
 def test_a_budget_that_is_enough_changes_nothing_but_the_samples(monkeypatch):

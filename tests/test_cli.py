@@ -153,3 +153,18 @@ def test_a_name_that_the_terminal_cannot_show_is_escaped(python, tmp_path):
     done = python("-m", "tilecast", "rank", "8x8x8", "--hardware", path, PYTHONIOENCODING="ascii")
     assert (done.returncode, done.stderr) == (0, "")
     assert "on B\\xfcro," in done.stdout
+
+
+def test_the_engines_options_reach_the_search(tilecast, tmp_path):
+    command = "tune 64x64x64 --device cpu -k 1 --json"
+    built = tilecast(f"{command} --compile-only --only cpu_tiled")
+    assert (built["winner"], [each["kernel"] for each in built["binaries"]]) == (
+        None,
+        ["cpu_tiled"],
+    )
+    assert tilecast("store list --json")["entries"] == []
+    options = "--timing fixed,runs=2 --priming unprimed --budget 10m --log trials.log"
+    best, *rest = tilecast(f"{command} {options} --exclude 'workspace>0' --no-isolate")["trials"]
+    assert (best["kernel"], best["samples"], best["priming"]) == ("numpy_matmul", 2, "unprimed")
+    assert {trial["status"] for trial in rest} == {"barred"}
+    assert "winner numpy_matmul" in (tmp_path / "trials.log").read_text()

@@ -84,7 +84,7 @@ class _Measurement:
                 note = self._look()
                 self._tryout.settle()
         except (MemoryError, OutOfMemoryError) as error:
-            shortage = f"memory ran out ({error or 'on the host'})"
+            shortage = f"memory ran out ({str(error) or 'on the host'})"
         except PrimingError as error:
             remedy = "the policy `unprimed` would time it all the same"
             raise TuningError(f"{error}; {remedy}", tuple(self._trials("priming failed"))) from None
