@@ -53,7 +53,7 @@ class BinaryCache:
         return True
 
     def _path(self, key: str) -> Path:
-        return self._folder / "binaries-v2" / hashlib.sha256(key.encode()).hexdigest()[:32]
+        return self._folder / "binaries-v3" / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
 def build_digest(files: Iterable[Path], flags: Iterable[str] = ()) -> str:

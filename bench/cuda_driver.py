@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tilecast.bench.driver import Enqueue, KernelArguments
+from tilecast.bench.cuda_launch import CudaLaunch
+from tilecast.bench.driver import Start
 from tilecast.bench.failures import OutOfMemoryError
 from tilecast.hardware_models.errors import DeviceError, UnavailableError
 from tilecast.hardware_models.present_gpu import Reported
@@ -153,17 +154,11 @@ class CudaDriver:
         # Without this opt-in, a block may have only 48 KB.
         attribute = self._cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         self._call("cuFuncSetAttribute", function, attribute, binary.shared_bytes)
-        return function, binary.threads, binary.shared_bytes
+        return int(function), binary
 
-    def launcher(self, function: Any, launch: Launch, values: Sequence[int | float]) -> Enqueue:
-        handle, threads, shared_bytes = function
-        arguments = KernelArguments(launch, values)
-        shape = (*launch.grid, 1, threads, 1, 1, shared_bytes)
-
-        def enqueue() -> None:
-            self._call("cuLaunchKernel", handle, *shape, self._stream, arguments.address, 0)
-
-        return enqueue
+    def launcher(self, function: Any, launch: Launch) -> Start:
+        handle, binary = function
+        return CudaLaunch(handle, binary, launch)
 
     def event(self) -> Any:
         return self._keep("cuEventDestroy", self._call("cuEventCreate", 0))

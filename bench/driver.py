@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -12,6 +12,8 @@ from tilecast.kernels.launch import Launch
 from tilecast.kernels.trial import Binary
 
 Enqueue = Callable[[], None]
+# Enqueues one launch, given the address of each named buffer and a stream.
+Start = Callable[[Mapping[str, int], int], None]
 
 
 class Driver(Protocol):
@@ -46,8 +48,8 @@ class Driver(Protocol):
 
     def load(self, binary: Binary) -> Any: ...
 
-    def launcher(self, function: Any, launch: Launch, values: Sequence[int | float]) -> Enqueue:
-        """Binds the arguments once, so that enqueueing costs as little as it can."""
+    def launcher(self, function: Any, launch: Launch) -> Start:
+        """Packs the arguments once, so that enqueueing costs as little as it can."""
 
     def event(self) -> Any: ...
 
@@ -61,20 +63,3 @@ class Driver(Protocol):
         """Waits for all of this process's work on the device, on every stream."""
 
     def close(self) -> None: ...
-
-
-_C_TYPES: dict[str, Any] = {"i32": ctypes.c_int32, "i64": ctypes.c_int64, "fp32": ctypes.c_float}
-
-
-class KernelArguments:
-    """The `void **kernelParams` of a Triton kernel."""
-
-    def __init__(self, launch: Launch, values: Sequence[int | float]) -> None:
-        self._values = [
-            _C_TYPES.get(parameter.type, ctypes.c_void_p)(value)
-            for parameter, value in zip(launch.kernel.parameters, values, strict=True)
-        ]
-        # Triton appends a global and a profiling scratch pointer, which our kernels never use.
-        self._values += [ctypes.c_void_p(), ctypes.c_void_p()]
-        self._array = (ctypes.c_void_p * len(self._values))(*map(ctypes.addressof, self._values))
-        self.address = ctypes.addressof(self._array)

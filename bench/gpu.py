@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tilecast.bench.driver import Driver, Enqueue
+from tilecast.bench.driver import Driver, Enqueue, Start
 from tilecast.bench.failures import CandidateError, DeviceLostError, OutOfMemoryError, blaming
 from tilecast.hardware_models.errors import DeviceError
 from tilecast.kernels.candidate import Candidate
@@ -87,15 +87,15 @@ class Gpu:
         workspace = DeviceBuffer(addresses["workspace"], (workspace_bytes,), "uint8")
         return Buffers(a, b, c, workspace, self.driver.stream)
 
+    def steps(self, launches: Iterable[Launch]) -> list[Start]:
+        return [self.driver.launcher(self.functions[each.kernel], each) for each in launches]
+
     def bind(self, launches: Iterable[Launch], addresses: Mapping[str, int]) -> Enqueue:
-        steps = []
-        for launch in launches:
-            values = [addresses[x] if isinstance(x, str) else x for x in launch.arguments]
-            steps.append(self.driver.launcher(self.functions[launch.kernel], launch, values))
+        steps, fixed, stream = self.steps(launches), dict(addresses), self.driver.stream
 
         def enqueue() -> None:
             for step in steps:
-                step()
+                step(fixed, stream)
 
         return enqueue
 

@@ -12,9 +12,10 @@ from tilecast.bench import gated_timer
 from tilecast.bench.arrays import DeviceArray, bind_operands
 from tilecast.bench.builder import Builder
 from tilecast.bench.driver import Driver
-from tilecast.bench.failures import CandidateError, OutOfMemoryError
+from tilecast.bench.failures import CandidateError, OutOfMemoryError, blaming
 from tilecast.bench.gpu import Gpu
 from tilecast.bench.gpu_testbed import GpuTestbed, buffer_bytes, testbed_kernels
+from tilecast.bench.launcher import Launcher
 from tilecast.bench.runtime import Setup, require_memory
 from tilecast.bench.tools import Compilers, Tools
 from tilecast.hardware_models.errors import DeviceError, InvalidInputError
@@ -22,6 +23,8 @@ from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.gemm import VECTOR_BYTES, Gemm
 from tilecast.kernels.launch import TritonKernel
+from tilecast.kernels.trial import Status
+from tilecast.kernels.triton_families import TritonFamily
 
 
 class GpuRuntime(Builder):
@@ -81,6 +84,16 @@ class GpuRuntime(Builder):
                 driver.copy(homes["c"], addresses["c"], dense["c"].nbytes)
         if isinstance(arrays["c"], np.ndarray) and dense["c"] is not arrays["c"]:
             arrays["c"][...] = dense["c"]
+
+    def launcher(self, problem: Gemm, candidate: Candidate, bias: bool = False) -> Launcher:
+        """Builds one of tilecast's own Triton kernels. It neither allocates nor waits."""
+        family, config = candidate.family, candidate.config
+        assert isinstance(family, TritonFamily)
+        with blaming(candidate, Status.COMPILE_FAILED, "its build"):
+            launches = family.launches(config, problem, self.hardware, bias)
+            self._tools().triton(launches)
+        need = family.workspace_bytes(config, problem)
+        return Launcher(self._driver, self._gpu.steps(launches), need)
 
     def close(self) -> None:
         super().close()

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from tilecast.bench.driver import Enqueue, KernelArguments
+from tilecast.bench.driver import Start
 from tilecast.bench.failures import OutOfMemoryError
+from tilecast.bench.kernel_arguments import KernelArguments
 from tilecast.hardware_models.errors import DeviceError, UnavailableError
 from tilecast.hardware_models.present_gpu import Reported
 from tilecast.kernels.launch import Launch
@@ -185,18 +186,18 @@ class HipDriver:
         # HIP may read the image again when it first launches, so that stays alive.
         return function, binary
 
-    def launcher(self, function: Any, launch: Launch, values: Sequence[int | float]) -> Enqueue:
+    def launcher(self, function: Any, launch: Launch) -> Start:
         handle, binary = function
-        arguments = KernelArguments(launch, values)
+        arguments = KernelArguments(launch)
         shape = (*launch.grid, 1, binary.threads, 1, 1, binary.shared_bytes)
 
-        def enqueue() -> None:
-            # A prebuilt array of parameters: the bindings take ten times as long over `extra`.
-            self._call(
-                "hipModuleLaunchKernel", handle, *shape, self._stream, arguments.address, None
-            )
+        def start(addresses: Mapping[str, int], stream: int) -> None:
+            with arguments.lock:
+                arguments.point_at(addresses)
+                # A prebuilt array of parameters: the bindings take ten times as long over `extra`.
+                self._call("hipModuleLaunchKernel", handle, *shape, stream, arguments.address, None)
 
-        return enqueue
+        return start
 
     def event(self) -> Any:
         event = self._call("hipEventCreateWithFlags", _EVENT_WITHOUT_SYSTEM_FENCE)

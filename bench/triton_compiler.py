@@ -12,7 +12,7 @@ import tempfile
 import threading
 from collections import defaultdict
 from concurrent.futures import BrokenExecutor
-from dataclasses import astuple
+from dataclasses import asdict
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -70,12 +70,14 @@ class TritonCompiler:
         with self._locks[kernel]:
             if entry := self._cache.get(key):
                 header, _, code = entry.partition(b"\n")
-                name, *rest = json.loads(header)
-                binary = Binary(name, code, *rest)
+                facts = json.loads(header)
+                facts["tensor_maps"] = tuple(map(tuple, facts["tensor_maps"]))
+                binary = Binary(code=code, **facts)
             else:
                 binary = self._compile(kernel)
-                name, code, *rest = astuple(binary)
-                self._cache.put(key, json.dumps([name, *rest]).encode() + b"\n" + code)
+                facts = asdict(binary)
+                code = facts.pop("code")
+                self._cache.put(key, json.dumps(facts).encode() + b"\n" + code)
         # The compiler accepts any amount, and its figure can differ from the estimate.
         if (used := binary.shared_bytes or 0) > self._shared_limit:
             reason = f"uses {used:,} bytes of shared memory; the limit is {self._shared_limit:,}"
@@ -132,17 +134,17 @@ def _compile(kernel: TritonKernel, architecture: str, warp_size: int) -> Binary 
         target = GPUTarget("hip", architecture, warp_size)
     signature = {parameter.name: parameter.type for parameter in kernel.parameters}
     signature |= {name: "constexpr" for name, _ in kernel.constants}
-    hints = {
-        (position,): [["tt.divisibility", parameter.multiple_of]]
-        for position, parameter in enumerate(kernel.parameters)
-        if parameter.multiple_of > 1
-    }
     options = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages}
     options |= kernel.options
     # Said outright, because Triton 3.9 warns that the default is to change.
     options["enable_fp_fusion"] = True
     try:
         function = getattr(module, kernel.function)
+        hints = {
+            (function.arg_names.index(name),): [["tt.divisibility", multiple_of]]
+            for name, _, multiple_of in kernel.parameters
+            if multiple_of > 1
+        }
         source = triton.compiler.ASTSource(function, signature, dict(kernel.constants), hints)
         compiled = triton.compile(source, target=target, options=options)
     except Exception as error:  # Triton raises many unrelated types.
@@ -150,7 +152,11 @@ def _compile(kernel: TritonKernel, architecture: str, warp_size: int) -> Binary 
     metadata = compiled.metadata
     usage = _nvidia_usage(compiled.kernel) if target.backend == "cuda" else _amd_usage(compiled)
     threads = metadata.num_warps * warp_size
-    return Binary(metadata.name, compiled.kernel, None, threads, metadata.shared, *usage)
+    maps = tuple(
+        (each["swizzle"], each["elem_size"], *each["block_size"])
+        for each in getattr(metadata, "tensordesc_meta", None) or ()
+    )
+    return Binary(metadata.name, compiled.kernel, None, threads, metadata.shared, *usage, maps)
 
 
 def _nvidia_usage(cubin: bytes) -> tuple[int | None, int | None]:

@@ -7,6 +7,9 @@ from numbers import Integral
 
 from tilecast.hardware_models.errors import InvalidInputError
 
+# CDNA 3 has the FNUZ encodings of fp8, and later GPUs those of the Open Compute Project.
+_AMD_FP8 = {"gfx94": "fp8_e4m3fnuz", "gfx95": "fp8_e4m3", "gfx12": "fp8_e4m3"}
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -52,6 +55,9 @@ class Speeds:
 
     def matrix_flops_per_cycle(self, dtype: str) -> float:
         """Zero where the matrix unit has no instruction for the type."""
+        if dtype.startswith("fp8"):
+            # On every GPU that has it. `Hardware.dtype_refusal` says which do.
+            return 2 * self.fp16_flops_per_cycle
         rate: float = getattr(self, f"{dtype}_flops_per_cycle")
         # Without reduced-precision instructions, tf32 is computed as fp32.
         return rate or (self.fp32_flops_per_cycle if dtype == "tf32" else 0.0)
@@ -78,6 +84,20 @@ class Hardware:
     @property
     def default_dtype(self) -> str:
         return "fp32" if self.is_cpu else "bf16"
+
+    def dtype_refusal(self, dtype: str) -> str | None:
+        """Why it cannot multiply the type, if it cannot."""
+        if not dtype.startswith("fp8"):
+            return None
+        if self.vendor == "nvidia":
+            own = "fp8_e4m3" if int(self.architecture.removeprefix("sm_")) >= 89 else None
+        else:
+            own = next((t for a, t in _AMD_FP8.items() if self.architecture.startswith(a)), None)
+        if own is None:
+            return f"{self.name} has no fp8 instructions; use bf16 or fp16"
+        if own.endswith("fnuz") != dtype.endswith("fnuz"):
+            return f"{self.name} multiplies another encoding of fp8 than {dtype}; use {own}"
+        return None
 
     def with_budget(self, cus: int) -> Hardware:
         """The same device with `cus` of its compute units in use; 0 means all."""

@@ -18,6 +18,8 @@ class Dtype(NamedTuple):
     # The worst relative error with which the multiplier reads a stored value.
     truncation: float
     largest: float
+    # Of C and the bias, where that is another type. Such a product has scales too.
+    output: str | None = None
 
 
 DTYPES = {
@@ -25,10 +27,17 @@ DTYPES = {
     "bf16": Dtype("bfloat16", 2, "bf16", 2.0**-8, 0.0, 3.38e38),
     "fp32": Dtype("float32", 4, "fp32", 2.0**-24, 0.0, 3.4e38),
     "tf32": Dtype("float32", 4, "fp32", 2.0**-24, 2.0**-10, 3.4e38),
+    # Hopper's multiplier keeps about 14 bits of each step's sum.
+    "fp8_e4m3": Dtype("float8_e4m3fn", 1, "fp8e4nv", 2.0**-4, 2.0**-11, 448.0, "bf16"),
+    "fp8_e5m2": Dtype("float8_e5m2", 1, "fp8e5", 2.0**-3, 2.0**-11, 57344.0, "bf16"),
+    "fp8_e4m3fnuz": Dtype("float8_e4m3fnuz", 1, "fp8e4b8", 2.0**-4, 2.0**-11, 240.0, "bf16"),
+    "fp8_e5m2fnuz": Dtype("float8_e5m2fnuz", 1, "fp8e5b16", 2.0**-3, 2.0**-11, 57344.0, "bf16"),
 }
 _ALIASES = {
     "f16": "fp16", "half": "fp16", "float16": "fp16", "bfloat16": "bf16",
     "f32": "fp32", "float32": "fp32", "xf32": "tf32",
+    "fp8": "fp8_e4m3", "fp8_e4m3fn": "fp8_e4m3", "float8_e4m3fn": "fp8_e4m3",
+    "float8_e5m2": "fp8_e5m2", "float8_e4m3fnuz": "fp8_e4m3fnuz", "float8_e5m2fnuz": "fp8_e5m2fnuz",
 }  # fmt: skip
 
 
@@ -42,6 +51,6 @@ def dtype_name(dtype: object) -> str:
 
 
 def numpy_dtype(storage: str) -> np.dtype[Any]:
-    if storage == "bfloat16":
+    if storage.startswith(("bfloat16", "float8")):
         import ml_dtypes  # noqa: F401  (it teaches numpy the name)
     return np.dtype(storage)

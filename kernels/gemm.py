@@ -37,6 +37,18 @@ class Variant(NamedTuple):
         return DTYPES[self.dtype].itemsize
 
     @property
+    def is_scaled(self) -> bool:
+        return DTYPES[self.dtype].output is not None
+
+    @property
+    def output_dtype(self) -> str:
+        return DTYPES[self.dtype].output or self.dtype
+
+    @property
+    def output_itemsize(self) -> int:
+        return DTYPES[self.output_dtype].itemsize
+
+    @property
     def a_transposed(self) -> bool:
         return self.layout[0] == "T"
 

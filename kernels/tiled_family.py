@@ -32,6 +32,8 @@ class TiledFamily(Family, ABC):
     def why_not(self, config: Config, problem: Gemm, hardware: Hardware) -> str | None:
         if hardware.vendor not in self.vendors:
             return f"runs only on GPUs from {' and '.join(self.vendors)}"
+        if refusal := hardware.dtype_refusal(variant_of(problem).dtype):
+            return refusal
         candidate = Candidate(self, tuple(config.values()))
         tiling = tiling_of([candidate], hardware, variant_of(problem))
         conditions = hardware_conditions(tiling, hardware) + problem_conditions(tiling, problem)

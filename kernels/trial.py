@@ -8,6 +8,7 @@ from enum import StrEnum
 from typing import Any
 
 from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.launch import Argument
 
 
 class Status(StrEnum):
@@ -52,9 +53,11 @@ class Binary:
     registers: int | None = None
     # The 32-bit words that each thread keeps in memory for want of registers.
     spills: int | None = None
+    # For each tensor descriptor: its swizzle, the bytes of an element, and the box that is copied.
+    tensor_maps: tuple[tuple[int, ...], ...] = ()
     grid: tuple[int, ...] | None = None
     # A string names a buffer.
-    arguments: tuple[str | int | float, ...] | None = None
+    arguments: tuple[Argument, ...] | None = None
 
 
 @dataclass(frozen=True)

@@ -19,17 +19,24 @@ from tilecast.kernels.tiled_space import KNOBS, tiled_space
 from tilecast.kernels.tiling import Column, Tiling
 from tilecast.kernels.triton_launches import naive_launches, tiled_launches
 
-# Sources that compile, with one chiplet, to the same instructions as an earlier one. They keep its
-# version, so that stored times and trained models still hold.
-_SAME_MACHINE_CODE = {"9862634fe67f": "d0a7cc5697b7"}
+# Sources that compile, with one chiplet, no bias and no scales, as an earlier one did.
+# They keep its version, so that stored times and trained models still hold.
+_SAME_MACHINE_CODE = {"c5aff031e9f0": "d0a7cc5697b7", "7dd7250f4a16": "723dbbee2f72"}
 
 
 class TritonFamily(TiledFamily):
     on_cpu = False
+    source: str
+
+    @property
+    def version(self) -> str:
+        return _SAME_MACHINE_CODE.get(digest := source_digest(self.source), digest)
 
     @abstractmethod
-    def launches(self, config: Config, problem: Gemm, hardware: Hardware) -> list[Launch]:
-        """What to launch, in order, over the buffers a, b, c and workspace."""
+    def launches(
+        self, config: Config, problem: Gemm, hardware: Hardware, bias: bool = False
+    ) -> list[Launch]:
+        """What to launch, in order, over the buffers that `Launcher` names."""
 
     def build(self, config: Config, problem: Gemm, tools: Toolchain) -> Any:
         return tools.triton(self.launches(config, problem, tools.hardware))
@@ -41,11 +48,8 @@ class TritonFamily(TiledFamily):
 
 class TritonTiled(TritonFamily):
     name = "triton_tiled"
+    source = "tiled.py"
     knobs = KNOBS
-
-    @property
-    def version(self) -> str:
-        return _SAME_MACHINE_CODE.get(digest := source_digest("tiled.py"), digest)
 
     def space(self, hardware: Hardware, variant: Variant) -> Iterable[tuple[int, ...]]:
         return tiled_space(hardware, variant) if hardware.vendor == "nvidia" else ()
@@ -56,8 +60,10 @@ class TritonTiled(TritonFamily):
     def workspace_bytes(self, config: Config, problem: Gemm) -> int:
         return int(partial_sum_bytes(config["split_k"], problem))
 
-    def launches(self, config: Config, problem: Gemm, hardware: Hardware) -> list[Launch]:
-        return tiled_launches(config, problem, hardware)
+    def launches(
+        self, config: Config, problem: Gemm, hardware: Hardware, bias: bool = False
+    ) -> list[Launch]:
+        return tiled_launches(config, problem, hardware, bias)
 
 
 class TritonTiledAmd(TritonTiled):
@@ -76,12 +82,9 @@ class TritonTiledAmd(TritonTiled):
 
 class TritonNaive(TritonFamily):
     name = "triton_naive"
+    source = "naive.py"
     knobs = MappingProxyType({"block_m": (32, 16, 64), "block_n": (32, 16, 64)})
     last_resort = True
-
-    @property
-    def version(self) -> str:
-        return source_digest("naive.py")
 
     def space(self, hardware: Hardware, variant: Variant) -> Iterable[tuple[int, ...]]:
         return [(32, 32)]
@@ -89,5 +92,7 @@ class TritonNaive(TritonFamily):
     def tiling(self, knobs: Mapping[str, Column], hardware: Hardware, variant: Variant) -> Tiling:
         return naive_tiling(knobs, hardware)
 
-    def launches(self, config: Config, problem: Gemm, hardware: Hardware) -> list[Launch]:
-        return naive_launches(config, problem)
+    def launches(
+        self, config: Config, problem: Gemm, hardware: Hardware, bias: bool = False
+    ) -> list[Launch]:
+        return naive_launches(config, problem, bias)

@@ -8,7 +8,7 @@ from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.amd_space import OPTIONS as AMD_OPTIONS
 from tilecast.kernels.dtypes import DTYPES
 from tilecast.kernels.gemm import Gemm, operand_sizes, variant_of
-from tilecast.kernels.launch import Launch, Parameter, TritonKernel, pointer, scalars
+from tilecast.kernels.launch import Arguments, Constant, Launch, Passed, buffer, launch_of, number
 from tilecast.kernels.tiling import ceil_div, tile_count
 
 # Masked-off lanes of an edge tile count past the operand's end, hence the margin.
@@ -16,84 +16,99 @@ _MOST_32_BIT_ELEMENTS = 2**31 - 2**16
 _SUM_BLOCK = 1024
 
 
-def tiled_launches(config: Mapping[str, int], problem: Gemm, hardware: Hardware) -> list[Launch]:
+def is_wide(problem: Gemm) -> bool:
+    return max(operand_sizes(problem).values()) > _MOST_32_BIT_ELEMENTS
+
+
+def operands(problem: Gemm, splits: int = 1) -> dict[str, Passed]:
+    """With splits, the kernel's C is the workspace."""
     variant = variant_of(problem)
-    element = DTYPES[variant.dtype].triton_name
-    splits = config["split_k"]
-    wide = max(operand_sizes(problem).values()) > _MOST_32_BIT_ELEMENTS
-    index = "i64" if wide else "i32"
+    element, output = (DTYPES[each].triton_name for each in (variant.dtype, variant.output_dtype))
+    c = buffer("c", output) if splits == 1 else buffer("workspace", "fp32")
+    return {"a": buffer("a", element), "b": buffer("b", element), "c": c}
+
+
+def sizes(problem: Gemm) -> dict[str, Passed]:
+    variant, index = variant_of(problem), "i64" if is_wide(problem) else "i32"
+    return {
+        "m": number(problem.m, index, variant.align_m),
+        "n": number(problem.n, index, variant.align_n),
+        "k": number(problem.k, index, variant.align_k),
+        "batch": number(problem.batch, index),
+    }
+
+
+def factors(problem: Gemm) -> dict[str, Passed]:
+    return {"alpha": number(problem.alpha, "fp32"), "beta": number(problem.beta, "fp32")}
+
+
+def vectors(problem: Gemm, bias: bool) -> dict[str, Passed | None]:
+    variant = variant_of(problem)
+    scales = {n: buffer(n, "fp32") if variant.is_scaled else None for n in ("scale_a", "scale_b")}
+    output = DTYPES[variant.output_dtype].triton_name
+    return scales | {"bias": buffer("bias", output) if bias else None}
+
+
+def multiplying(problem: Gemm, hardware: Hardware, block_k: int) -> dict[str, Constant]:
+    variant = variant_of(problem)
     has_tf32 = hardware.vendor == "nvidia" or hardware.architecture == "gfx942"
+    # Left alone, Hopper would keep a whole fp8 sum in its short accumulator.
+    promotes = variant.is_scaled and hardware.limits.warp_group_rows
+    return {
+        "a_transposed": variant.a_transposed,
+        "b_transposed": variant.b_transposed,
+        "precision": "tf32" if variant.dtype == "tf32" and has_tf32 else "ieee",
+        "imprecise_run": min(block_k, 128) if promotes else None,
+    }
+
+
+def tiled_launches(
+    config: Mapping[str, int], problem: Gemm, hardware: Hardware, bias: bool = False
+) -> list[Launch]:
+    splits = config["split_k"]
     options = tuple((name, config[name]) for name in AMD_OPTIONS if name in config)
-    kernel = TritonKernel(
-        "tiled",
-        "tiled_gemm",
-        (
-            pointer("a", element),
-            pointer("b", element),
-            pointer("c", element if splits == 1 else "fp32"),
-            Parameter("m", index, variant.align_m),
-            Parameter("n", index, variant.align_n),
-            Parameter("k", index, variant.align_k),
-            Parameter("batch", index),
-            *scalars("fp32", "alpha", "beta"),
-        ),
-        (
-            *((knob, config[knob]) for knob in ("block_m", "block_n", "block_k", "group_m")),
-            ("a_transposed", variant.a_transposed),
-            ("b_transposed", variant.b_transposed),
-            ("precision", "tf32" if variant.dtype == "tf32" and has_tf32 else "ieee"),
-            ("reads_c", variant.reads_c and splits == 1),
-            ("wide", wide),
-            ("chiplets", hardware.limits.chiplets if options else 1),
-        ),
-        config["num_warps"],
-        config["num_stages"],
-        options,
-    )
-    sizes = (problem.m, problem.n, problem.k, problem.batch)
-    arguments = ("a", "b", "c" if splits == 1 else "workspace", *sizes, problem.alpha, problem.beta)
-    tiles = tile_count(problem, config["block_m"], config["block_n"])
-    main = Launch(kernel, (tiles, splits), arguments)
+    arguments: Arguments = {
+        **operands(problem, splits),
+        **sizes(problem),
+        **factors(problem),
+        **{knob: config[knob] for knob in ("block_m", "block_n", "block_k", "group_m")},
+        **multiplying(problem, hardware, config["block_k"]),
+        "reads_c": bool(problem.beta) and splits == 1,
+        "wide": is_wide(problem),
+        "chiplets": hardware.limits.chiplets if options else 1,
+        **vectors(problem, bias),
+    }
+    grid = (tile_count(problem, config["block_m"], config["block_n"]), splits)
+    shape = (config["num_warps"], config["num_stages"], options)
+    main = launch_of("tiled.tiled_gemm", grid, arguments, *shape)
     return [main] if splits == 1 else [main, _sum_splits(problem, splits)]
 
 
 def _sum_splits(problem: Gemm, splits: int) -> Launch:
-    variant = variant_of(problem)
     size = operand_sizes(problem)["c"]
-    kernel = TritonKernel(
-        "tiled",
-        "sum_splits",
-        (
-            pointer("partials", "fp32"),
-            pointer("c", DTYPES[variant.dtype].triton_name),
-            Parameter("size", "i32", variant.align_n),
-            Parameter("splits", "i32"),
-            Parameter("beta", "fp32"),
-        ),
-        (("reads_c", variant.reads_c), ("block", _SUM_BLOCK)),
-    )
-    arguments = ("workspace", "c", size, splits, problem.beta)
-    return Launch(kernel, (ceil_div(size, _SUM_BLOCK), 1), arguments)
+    arguments = {
+        "partials": buffer("workspace", "fp32"),
+        "c": operands(problem)["c"],
+        "size": number(size, "i32", variant_of(problem).align_n),
+        "splits": number(splits),
+        "beta": number(problem.beta, "fp32"),
+        "reads_c": bool(problem.beta),
+        "block": _SUM_BLOCK,
+    }
+    return launch_of("tiled.sum_splits", (ceil_div(size, _SUM_BLOCK), 1), arguments)
 
 
-def naive_launches(config: Mapping[str, int], problem: Gemm) -> list[Launch]:
+def naive_launches(config: Mapping[str, int], problem: Gemm, bias: bool = False) -> list[Launch]:
     variant = variant_of(problem)
-    element = DTYPES[variant.dtype].triton_name
-    kernel = TritonKernel(
-        "naive",
-        "naive_gemm",
-        (
-            *(pointer(name, element) for name in "abc"),
-            *scalars("i64", "m", "n", "k"),
-            *scalars("fp32", "alpha", "beta"),
-        ),
-        (
-            *((knob, config[knob]) for knob in ("block_m", "block_n")),
-            ("a_transposed", variant.a_transposed),
-            ("b_transposed", variant.b_transposed),
-            ("reads_c", variant.reads_c),
-        ),
-    )
-    arguments = ("a", "b", "c", problem.m, problem.n, problem.k, problem.alpha, problem.beta)
+    arguments = {
+        **operands(problem),
+        **{name: number(getattr(problem, name), "i64") for name in "mnk"},
+        **factors(problem),
+        **{knob: config[knob] for knob in ("block_m", "block_n")},
+        "a_transposed": variant.a_transposed,
+        "b_transposed": variant.b_transposed,
+        "reads_c": variant.reads_c,
+        **vectors(problem, bias),
+    }
     tiles = tile_count(problem, config["block_m"], config["block_n"])
-    return [Launch(kernel, (tiles, 1), arguments)]
+    return [launch_of("naive.naive_gemm", (tiles, 1), arguments)]

@@ -54,13 +54,15 @@ class Rankers:
     def ranker(self, problem: Gemm) -> Ranker:
         # These decide the variant, and take a quarter of the time to work out.
         m, n, k, dtype, layout, _, _, beta = problem._key
-        key = (dtype, layout, layout[0] == "T" and m & 7, n & 7, k & 7, not beta)
+        key = (dtype, layout, layout[0] == "T" and m & 15, n & 15, k & 15, not beta)
         if (ranker := self._shortcuts.get(key)) is None:
             ranker = self._shortcuts[key] = self._ranker_for(variant_of(problem))
         return ranker
 
     def _ranker_for(self, variant: Variant) -> Ranker:
         if (ranker := self._by_variant.get(variant)) is None:
+            if refusal := self._hardware.dtype_refusal(variant.dtype):
+                raise InvalidInputError(refusal)
             networks = networks_for(self.model, self._hardware)
             ranker = Ranker(self.candidates(variant), self._hardware, variant, networks)
             ranker = self._by_variant.setdefault(variant, ranker)

@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import mmap
+import re
 import time
 from collections import Counter
 from contextlib import nullcontext
@@ -15,6 +16,7 @@ import numpy as np
 from tilecast.bench.gpu_runtime import GpuRuntime
 from tilecast.bench.tools import Compilers
 from tilecast.hardware_models.descriptions import load_hardware
+from tilecast.kernels.launch import Tiles
 from tilecast.kernels.trial import Binary
 
 SCALAR_TYPES = {"i32": np.int32, "i64": np.int64, "fp32": np.float32}
@@ -72,17 +74,20 @@ class InterpreterDriver:
     def load(self, binary):
         return binary.name
 
-    def launcher(self, function, launch, values):
-        return lambda: self._enqueue(lambda: self._interpret(launch, values))
+    def launcher(self, function, launch):
+        def start(addresses, stream):
+            self._enqueue(partial(self._interpret, launch, dict(addresses)))
+
+        return start
 
     def _enqueue(self, work):
         self.queue.append(work)
         if self.blocking:
             self.synchronize()
 
-    def _interpret(self, launch, values):
+    def _interpret(self, launch, addresses):
         self.launched[launch.kernel.function] += 1
-        interpret(launch, values)
+        interpret(launch, addresses)
 
     def event(self):
         return {}
@@ -105,18 +110,41 @@ class InterpreterDriver:
         self.queue.clear()
 
 
-def interpret(launch, values, only_first_program=False):
+def scalar(type_name, value):
     import triton.language as tl
-    from triton.runtime.interpreter import TensorHandle, interpreter_builder
+    from triton.runtime.interpreter import TensorHandle
+
+    kind = tl.str_to_ty(type_name, None)
+    data = np.array([value], SCALAR_TYPES.get(type_name, np.uint64))
+    return tl.tensor(TensorHandle(data, kind), kind)
+
+
+def descriptor(type_name, tiles, address):
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TritonSemantic
+
+    element, block = re.fullmatch(r"tensordesc<(\w+)\[(.*)\]>", type_name).groups()
+    return TritonSemantic(InterpreterBuilder()).make_tensor_descriptor(
+        scalar(f"*{element}", address),
+        [scalar("i32", size) for size in tiles.shape],
+        [*(scalar("i64", stride) for stride in tiles.strides[:-1]), tl.constexpr(1)],
+        [tl.constexpr(int(side)) for side in block.split(",")],
+    )
+
+
+def interpret(launch, addresses, only_first_program=False):
+    from triton.runtime.interpreter import interpreter_builder
 
     kernel = launch.kernel
     module = importlib.import_module(f"tilecast.kernels.sources.{kernel.module}")
     arguments = {}
-    for parameter, value in zip(kernel.parameters, values, strict=True):
+    for parameter, value in zip(kernel.parameters, launch.arguments, strict=True):
+        if isinstance(value, Tiles):
+            arguments[parameter.name] = descriptor(parameter.type, value, addresses[value.buffer])
+            continue
+        value = addresses[value] if isinstance(value, str) else value
         assert parameter.multiple_of == 1 or value % parameter.multiple_of == 0, parameter
-        kind = tl.str_to_ty(parameter.type, None)
-        data = np.array([value], SCALAR_TYPES.get(parameter.type, np.uint64))
-        arguments[parameter.name] = tl.tensor(TensorHandle(data, kind), kind)
+        arguments[parameter.name] = scalar(parameter.type, value)
     grid, patch = launch.grid, nullcontext()
     if only_first_program:
         whole = partial(interpreter_builder.set_grid_dim, *launch.grid, 1)

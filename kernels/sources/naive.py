@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from tilecast.kernels.sources.epilogue import scaled
+
 
 @triton.jit
 def naive_gemm(
@@ -10,6 +12,7 @@ def naive_gemm(
     m: tl.tensor, n: tl.tensor, k: tl.tensor, alpha: tl.tensor, beta: tl.tensor,
     block_m: tl.constexpr, block_n: tl.constexpr,
     a_transposed: tl.constexpr, b_transposed: tl.constexpr, reads_c: tl.constexpr,
+    scale_a: tl.tensor, scale_b: tl.tensor, bias: tl.tensor,
 ) -> None:  # fmt: skip
     program = tl.program_id(0).to(tl.int64)
     tiles_m, tiles_n = tl.cdiv(m, block_m), tl.cdiv(n, block_n)
@@ -29,7 +32,7 @@ def naive_gemm(
 
     c += (entry * m + rows) * n + columns
     inside = (rows < m) & (columns < n)
-    total *= alpha
+    total = scaled(total, entry, rows, columns, m, n, alpha, scale_a, scale_b, bias, True)
     if reads_c:
         total += beta * tl.load(c, mask=inside).to(tl.float32)
     tl.store(c, total.to(c.dtype.element_ty), mask=inside)

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from tilecast.kernels.sources.epilogue import scaled
+
 
 @triton.jit
 def tiled_gemm(
@@ -11,7 +13,8 @@ def tiled_gemm(
     block_m: tl.constexpr, block_n: tl.constexpr, block_k: tl.constexpr, group_m: tl.constexpr,
     a_transposed: tl.constexpr, b_transposed: tl.constexpr,
     precision: tl.constexpr, reads_c: tl.constexpr, wide: tl.constexpr,
-    chiplets: tl.constexpr,
+    chiplets: tl.constexpr, imprecise_run: tl.constexpr = None,
+    scale_a: tl.tensor = None, scale_b: tl.tensor = None, bias: tl.tensor = None,
 ) -> None:  # fmt: skip
     """Grid: (tiles of every batch entry, splits of K). Each split writes its own plane of c."""
     program, split = tl.program_id(0), tl.program_id(1)
@@ -58,13 +61,14 @@ def tiled_gemm(
         left = length - step * block_k
         x = tl.load(a_tile, mask=(rows[:, None] < m) & (depths[None, :] < left), other=0.0)
         y = tl.load(b_tile, mask=(columns[None, :] < n) & (depths[:, None] < left), other=0.0)
-        total = tl.dot(x, y, total, input_precision=precision)
+        total = tl.dot(x, y, total, input_precision=precision, max_num_imprecise_acc=imprecise_run)
         a_tile += a_step
         b_tile += b_step
 
     c_tile = c + ((split * batch + entry) * m + rows[:, None]) * n + columns[None, :]
     inside = (rows[:, None] < m) & (columns[None, :] < n)
-    total *= alpha
+    total = scaled(total, entry, rows[:, None], columns[None, :], m, n, alpha,
+                   scale_a, scale_b, bias, split == 0)  # fmt: skip
     if reads_c:
         total += beta * tl.load(c_tile, mask=inside).to(tl.float32)
     tl.store(c_tile, total.to(c.dtype.element_ty), mask=inside)

@@ -55,7 +55,7 @@ def test_rows_past_two_to_the_31_are_addressed_rightly(interpreter):
     candidate = Candidate(TritonTiled(), (32, 32, 16, 4, 3, 2, 8))
     problem = Gemm(rows, 1, pitch, "fp16")
     launch, _ = TritonTiled().launches(candidate.config, problem, Selector("h100").hardware)
-    values = [a.ctypes.data, b.ctypes.data, c.ctypes.data, *launch.arguments[3:]]
+    addresses = {"a": a.ctypes.data, "b": b.ctypes.data, "workspace": c.ctypes.data}
     # As the first of very many splits, the one program takes a single step.
-    interpret(launch._replace(grid=(1, pitch // 16)), values, only_first_program=True)
+    interpret(launch._replace(grid=(1, pitch // 16)), addresses, only_first_program=True)
     np.testing.assert_array_equal(c[0], 16 * np.arange(rows))
