@@ -145,7 +145,7 @@ def _compile(kernel: TritonKernel, architecture: str, warp_size: int) -> Binary 
             for name, _, multiple_of in kernel.parameters
             if multiple_of > 1
         }
-        source = triton.compiler.ASTSource(function, signature, dict(kernel.constants), hints)
+        source = _source_class(function)(function, signature, dict(kernel.constants), hints)
         compiled = triton.compile(source, target=target, options=options)
     except Exception as error:  # Triton raises many unrelated types.
         return Failure(Status.COMPILE_FAILED, describe_error(error), isinstance(error, MemoryError))
@@ -157,6 +157,16 @@ def _compile(kernel: TritonKernel, architecture: str, warp_size: int) -> Binary 
         for each in getattr(metadata, "tensordesc_meta", None) or ()
     )
     return Binary(metadata.name, compiled.kernel, None, threads, metadata.shared, *usage, maps)
+
+
+def _source_class(function: Any) -> Any:
+    if function.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource
+
+        return GluonASTSource
+    from triton.compiler import ASTSource
+
+    return ASTSource
 
 
 def _nvidia_usage(cubin: bytes) -> tuple[int | None, int | None]:
