@@ -82,7 +82,7 @@ class TritonCompiler:
         if (used := binary.shared_bytes or 0) > self._shared_limit:
             reason = f"uses {used:,} bytes of shared memory; the limit is {self._shared_limit:,}"
             raise CandidateError(Failure(Status.FINALISE_FAILED, reason))
-        if kernel.options and (spills := binary.spills or 0) > _MOST_AMD_SPILLS:
+        if self.suffix == ".hsaco" and (spills := binary.spills or 0) > _MOST_AMD_SPILLS:
             reason = f"spills {spills} registers, and more than {_MOST_AMD_SPILLS} is too slow"
             raise CandidateError(Failure(Status.FINALISE_FAILED, reason))
         return binary

@@ -78,6 +78,11 @@ class Hardware:
     sources: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
 
     @property
+    def is_hopper(self) -> bool:
+        """With a copy engine, warp-group multiplies, and launches that can overlap."""
+        return self.architecture.startswith("sm_90")
+
+    @property
     def is_cpu(self) -> bool:
         return self.vendor == "cpu"
 

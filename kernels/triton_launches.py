@@ -7,13 +7,23 @@ from collections.abc import Mapping
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.amd_space import OPTIONS as AMD_OPTIONS
 from tilecast.kernels.dtypes import DTYPES
-from tilecast.kernels.gemm import Gemm, operand_sizes, variant_of
-from tilecast.kernels.launch import Arguments, Constant, Launch, Passed, buffer, launch_of, number
+from tilecast.kernels.gemm import Gemm, operand_shapes, operand_sizes, variant_of
+from tilecast.kernels.launch import (
+    Arguments,
+    Constant,
+    Launch,
+    Passed,
+    Tiles,
+    buffer,
+    launch_of,
+    number,
+)
 from tilecast.kernels.tiling import ceil_div, tile_count
 
 # Masked-off lanes of an edge tile count past the operand's end, hence the margin.
 _MOST_32_BIT_ELEMENTS = 2**31 - 2**16
-_SUM_BLOCK = 1024
+MOST_COPIED_SIZE = _MOST_32_BIT_ELEMENTS
+_SUM_BLOCK, _PLANE_BLOCK = 1024, 512
 
 
 def is_wide(problem: Gemm) -> bool:
@@ -26,6 +36,14 @@ def operands(problem: Gemm, splits: int = 1) -> dict[str, Passed]:
     element, output = (DTYPES[each].triton_name for each in (variant.dtype, variant.output_dtype))
     c = buffer("c", output) if splits == 1 else buffer("workspace", "fp32")
     return {"a": buffer("a", element), "b": buffer("b", element), "c": c}
+
+
+def descriptor(problem: Gemm, name: str, tile: tuple[int, ...], layout: str = "") -> Passed:
+    """An operand for the copy engine, which cuts each batch entry into such tiles."""
+    variant = variant_of(problem)
+    element = DTYPES[variant.output_dtype if name == "c" else variant.dtype].triton_name
+    kind = f"tensordesc<{element}{[1, *tile]}{layout}>"
+    return Passed(Tiles(name, operand_shapes(problem)[name]), kind)
 
 
 def sizes(problem: Gemm) -> dict[str, Passed]:
@@ -96,6 +114,22 @@ def _sum_splits(problem: Gemm, splits: int) -> Launch:
         "block": _SUM_BLOCK,
     }
     return launch_of("tiled.sum_splits", (ceil_div(size, _SUM_BLOCK), 1), arguments)
+
+
+def sum_planes(problem: Gemm, splits: int, hardware: Hardware) -> Launch:
+    size = operand_sizes(problem)["c"]
+    arguments = {
+        "partials": buffer("workspace", "fp32"),
+        "c": operands(problem)["c"],
+        "size": number(size, "i32", variant_of(problem).align_n),
+        "beta": number(problem.beta, "fp32"),
+        "splits": splits,
+        "reads_c": bool(problem.beta),
+        "block": _PLANE_BLOCK,
+        "on_hopper": hardware.is_hopper,
+    }
+    launch = launch_of("planes.sum_planes", (ceil_div(size, _PLANE_BLOCK), 1), arguments)
+    return launch._replace(starts_early=hardware.is_hopper)
 
 
 def naive_launches(config: Mapping[str, int], problem: Gemm, bias: bool = False) -> list[Launch]:
