@@ -15,7 +15,6 @@ from tilecast.kernels.triton_launches import (
     MOST_COPIED_SIZE,
     descriptor,
     factors,
-    multiplying,
     operands,
     sizes,
     sum_planes,
@@ -57,10 +56,9 @@ def specialised_launches(
         "leading_along_k": along_k[leading],
         "trailing_along_k": along_k[trailing],
         "reads_c": bool(problem.beta) and splits == 1,
-        "precision": multiplying(problem, hardware, depth)["precision"],
         "promotes": variant.is_scaled,
         "registers": int(block.registers),
-        "signals": splits > 1,
+        "is_split": splits > 1,
         **vectors(problem, bias),
     }
     tasks = tile_count(problem, config["block_m"], config["block_n"]) * splits

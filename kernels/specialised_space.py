@@ -54,7 +54,9 @@ class Block:
         self.groups = knobs["num_warps"] // GROUP_WARPS
         self.sharing = np.where(knobs["in_turn"], 1, self.groups)
         self.lines = self.leading // self.sharing
-        self.width = np.minimum(1 << np.log2(self.trailing).astype(int), 256)
+        # One instruction must fit the registers that a thread starts with.
+        widest = np.where(self.groups == 3, 128, 256)
+        self.width = np.minimum(1 << np.log2(self.trailing).astype(int), widest)
         self.rest = self.trailing - self.width
         self.group_m = np.maximum(_GROUP_ROWS // rows, 1)
         self.sums = self.lines * self.trailing // 128
@@ -75,6 +77,7 @@ class Block:
         self.registers = np.minimum(-(-(self.held + _SPARE_REGISTERS) // 8) * 8, most)
         threads = self.groups + 1
         mean = -(-(self.groups * self.registers + COPIER_REGISTERS) // (8 * threads)) * 8
+        mean = np.maximum(mean, -(-self.width // 16) * 8 + 32)
         self.mean_registers = np.minimum(mean, 512 // threads // 8 * 8)
 
 

@@ -34,10 +34,10 @@ class Plan:
     # The groups that share a tile. With fewer than all, the groups take tiles in turn.
     sharing: int
     swapped: bool
+    is_split: bool
     leading_along_k: bool
     trailing_along_k: bool
     reads_c: bool
-    precision: str
     # Whether each step's sum is added in full precision, as fp8 needs.
     promotes: bool
     # Pieces of C that each group may have on their way out. With 0, it stores from registers.
@@ -48,6 +48,7 @@ class Plan:
 
 
 class Job(NamedTuple):
+    c_pieces: Any
     c: Any
     m: Any
     n: Any
@@ -70,32 +71,42 @@ class Ring(NamedTuple):
     filled: Any
     emptied: Any
     turns: Any
+    outbox: Any
 
 
 @gluon.constexpr_function
 def _plan(*fields: Any) -> Plan:
-    return Plan(*fields)
+    return Plan(*map(gl.constexpr, fields))
+
+
+@gluon.constexpr_function
+def _prefetch_maps(count: int) -> str:
+    """Gluon has no word for it. Each descriptor is seven parameters, and they come first."""
+    one = "mov.b64 map, specialised_gemm_param_{}; cvta.param.u64 map, map; prefetch.tensormap [map];"
+    return "{ .reg .b64 map; " + " ".join([one.format(7 * at) for at in range(count)]) + " } // $0"
 
 
 @gluon.jit
 def specialised_gemm(
-    leading: Any, trailing: Any, rest: Any, c_pieces: Any, c: Any,
-    m: Any, n: Any, k: Any, batch: Any, splits: Any, alpha: Any, beta: Any,
+    leading: tma.tensor_descriptor, trailing: tma.tensor_descriptor, rest: tma.tensor_descriptor, c_pieces: tma.tensor_descriptor, c: gl.tensor,
+    m: gl.tensor, n: gl.tensor, k: gl.tensor, batch: gl.tensor, splits: gl.tensor, alpha: gl.tensor, beta: gl.tensor,
     block_m: gl.constexpr, block_n: gl.constexpr, block_k: gl.constexpr, group_m: gl.constexpr,
     stages: gl.constexpr, groups: gl.constexpr, sharing: gl.constexpr, swapped: gl.constexpr,
     leading_along_k: gl.constexpr, trailing_along_k: gl.constexpr, reads_c: gl.constexpr,
-    precision: gl.constexpr, promotes: gl.constexpr, pieces: gl.constexpr,
-    registers: gl.constexpr, signals: gl.constexpr, scale_a: Any, scale_b: Any, bias: Any,
+    promotes: gl.constexpr, pieces: gl.constexpr,
+    registers: gl.constexpr, is_split: gl.constexpr, scale_a: gl.tensor, scale_b: gl.tensor, bias: gl.tensor,
 ) -> None:  # fmt: skip
     plan: gl.constexpr = _plan(
-        block_m, block_n, block_k, group_m, stages, groups, sharing, swapped,
-        leading_along_k, trailing_along_k, reads_c, precision, promotes, pieces,
+        block_m, block_n, block_k, group_m, stages, groups, sharing, swapped, is_split,
+        leading_along_k, trailing_along_k, reads_c, promotes, pieces,
         leading.block_shape[1 if leading_along_k else 2],
         trailing.block_shape[1 if trailing_along_k else 2],
     )  # fmt: skip
-    if signals:
+    maps: gl.constexpr = 2 + (rest is not None) + (c_pieces is not None)
+    gl.inline_asm_elementwise(_prefetch_maps(maps), "=r", [], gl.int32, False, 1)
+    if is_split:
         let_next_start()
-    job = Job(c, m, n, k, batch, splits, alpha, beta, scale_a, scale_b, bias)
+    job = Job(c_pieces, c, m, n, k, batch, splits, alpha, beta, scale_a, scale_b, bias)
     ring = Ring(
         _buffers(leading, stages * sharing),
         _buffers(trailing, stages),
@@ -103,31 +114,31 @@ def specialised_gemm(
         _barriers(stages, 1),
         _barriers(stages, sharing),
         _barriers(groups, 1) if sharing < groups else None,
+        _buffers(c_pieces, groups * pieces) if pieces else None,
     )
-    outbox = _buffers(c_pieces, groups * pieces) if pieces else None
     hopper.fence_async_shared()
     if groups == 1:
         gl.warp_specialize([
-            (_multiply, (plan, job, ring, c_pieces, outbox, 0)),
+            (_multiply, (plan, job, ring, 0)),
             (_copy, (plan, job, ring, leading, trailing, rest)),
         ], [1], [40])  # fmt: skip
     elif groups == 2:
         gl.warp_specialize([
-            (_multiply, (plan, job, ring, c_pieces, outbox, 0)),
-            (_multiply, (plan, job, ring, c_pieces, outbox, 1)),
+            (_multiply, (plan, job, ring, 0)),
+            (_multiply, (plan, job, ring, 1)),
             (_copy, (plan, job, ring, leading, trailing, rest)),
         ], [4, 1], [registers, 40])  # fmt: skip
     else:
         gl.warp_specialize([
-            (_multiply, (plan, job, ring, c_pieces, outbox, 0)),
-            (_multiply, (plan, job, ring, c_pieces, outbox, 1)),
-            (_multiply, (plan, job, ring, c_pieces, outbox, 2)),
+            (_multiply, (plan, job, ring, 0)),
+            (_multiply, (plan, job, ring, 1)),
+            (_multiply, (plan, job, ring, 2)),
             (_copy, (plan, job, ring, leading, trailing, rest)),
         ], [4, 4, 1], [registers, registers, 32])  # fmt: skip
 
 
 @gluon.jit
-def _buffers(tiles: Any, count: gl.constexpr) -> Any:
+def _buffers(tiles: tma.tensor_descriptor, count: gl.constexpr) -> Any:
     shape: gl.constexpr = [count, 1, tiles.block_shape[1], tiles.block_shape[2]]
     return gl.allocate_shared_memory(tiles.dtype, shape, tiles.layout)
 
@@ -146,34 +157,39 @@ def _tiles(plan: gl.constexpr, job: Job) -> Any:
 
 
 @gluon.jit
-def _place(plan: gl.constexpr, job: Job, task: Any) -> Any:
+def _split(plan: gl.constexpr, job: Job, task: gl.tensor) -> Any:
+    return task // _tiles(plan, job) if plan.is_split else gl.to_tensor(0)
+
+
+@gluon.jit
+def _place(plan: gl.constexpr, job: Job, task: gl.tensor) -> Any:
     """A task is one split of one tile. The lines are the leading and the trailing operand's."""
-    tiles = _tiles(plan, job)
+    split = _split(plan, job, task)
     entry, row, column = locate(
-        task % tiles, job.m.to(gl.int32), job.n.to(gl.int32),
+        task - split * _tiles(plan, job), job.m.to(gl.int32), job.n.to(gl.int32),
         plan.block_m, plan.block_n, plan.group_m,
     )  # fmt: skip
     if plan.swapped:
         row, column = column, row
-    return task // tiles, entry, row, column
+    return split, entry, row, column
 
 
 @gluon.jit
-def _steps(plan: gl.constexpr, job: Job, task: Any) -> Any:
+def _steps(plan: gl.constexpr, job: Job, task: gl.tensor) -> Any:
     steps = gl.cdiv(job.k.to(gl.int32), plan.block_k)
     share = gl.cdiv(steps, job.splits)
-    first = task // _tiles(plan, job) * share
+    first = _split(plan, job, task) * share
     return first, gl.minimum(first + share, steps)
 
 
 @gluon.jit
-def _advance(plan: gl.constexpr, stage: Any, lap: Any) -> Any:
+def _advance(plan: gl.constexpr, stage: gl.tensor, lap: gl.tensor) -> Any:
     wraps = stage == plan.stages - 1
     return gl.where(wraps, 0, stage + 1), lap ^ wraps.to(gl.int32)
 
 
 @gluon.jit
-def _copy(plan: gl.constexpr, job: Job, ring: Ring, leading: Any, trailing: Any, rest: Any) -> None:
+def _copy(plan: gl.constexpr, job: Job, ring: Ring, leading: tma.tensor_descriptor, trailing: tma.tensor_descriptor, rest: tma.tensor_descriptor) -> None:
     side: gl.constexpr = plan.block_m + plan.block_n
     step_bytes: gl.constexpr = side * plan.block_k * leading.dtype.primitive_bitwidth // 8
     stage, lap = gl.to_tensor(0), gl.to_tensor(1)
@@ -196,18 +212,18 @@ def _copy(plan: gl.constexpr, job: Job, ring: Ring, leading: Any, trailing: Any,
 
 
 @gluon.jit
-def _corner(entry: Any, line: Any, depth: Any, along_k: gl.constexpr) -> Any:
+def _corner(entry: gl.tensor, line: gl.tensor, depth: gl.tensor, along_k: gl.constexpr) -> Any:
     return (entry, line, depth) if along_k else (entry, depth, line)
 
 
 @gluon.jit
-def _matrix(buffer: Any, as_stored: gl.constexpr) -> Any:
+def _matrix(buffer: gl.shared_memory_descriptor, as_stored: gl.constexpr) -> Any:
     flat = buffer.reshape([buffer.shape[1], buffer.shape[2]])
     return flat if as_stored else flat.permute((1, 0))
 
 
 @gluon.jit
-def _zeros(plan: gl.constexpr, buffers: Any) -> Any:
+def _zeros(plan: gl.constexpr, buffers: gl.shared_memory_descriptor) -> Any:
     """The sums for one part."""
     width: gl.constexpr = buffers.shape[2 if plan.trailing_along_k else 3]
     shape: gl.constexpr = [16, width, 256 // buffers.dtype.primitive_bitwidth]
@@ -215,26 +231,24 @@ def _zeros(plan: gl.constexpr, buffers: Any) -> Any:
 
 
 @gluon.jit
-def _multiply(
-    plan: gl.constexpr, job: Job, ring: Ring, c_pieces: Any, outbox: Any, group: gl.constexpr
-) -> None:
+def _multiply(plan: gl.constexpr, job: Job, ring: Ring, group: gl.constexpr) -> None:
     takes_turns: gl.constexpr = plan.sharing < plan.groups
     member: gl.constexpr = 0 if takes_turns else group
     stage, lap, turn = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     for task in range(gl.program_id(0), _tiles(plan, job) * job.splits, gl.num_programs(0)):
         first, last = _steps(plan, job, task)
         if not takes_turns or turn % 2 == group:
+            split, entry, line, other = _place(plan, job, task)
+            corner = (split, entry, line + member * plan.lines, other)
             if takes_turns:
                 # A barrier tells only odd laps from even ones, so a group must not run ahead.
                 mbarrier.wait(ring.turns.index(group), (turn // 2 + 1 - group) & 1)
             sums = _sums(plan, ring, stage, lap, last - first, member, 1 - group)
-            split, entry, line, other = _place(plan, job, task)
-            corner = (split, entry, line + member * plan.lines, other)
             if plan.pieces:
                 tma.store_wait(0)
-            _store(plan, job, c_pieces, outbox, group, corner, sums[0], 0)
+            _store(plan, job, ring, group, corner, sums[0], 0)
             if ring.rest is not None:
-                _store(plan, job, c_pieces, outbox, group, corner, sums[1], plan.width)
+                _store(plan, job, ring, group, corner, sums[1], plan.width)
         stage += last - first
         stage, lap, turn = stage % plan.stages, (lap + stage // plan.stages) & 1, turn + 1
     if plan.pieces:
@@ -243,7 +257,7 @@ def _multiply(
 
 @gluon.jit
 def _sums(
-    plan: gl.constexpr, ring: Ring, stage: Any, lap: Any, steps: Any,
+    plan: gl.constexpr, ring: Ring, stage: gl.tensor, lap: gl.tensor, steps: gl.tensor,
     member: gl.constexpr, next_group: gl.constexpr,
 ) -> Any:  # fmt: skip
     """The main loop. One step's multiplies are in flight while the next one's are issued."""
@@ -275,14 +289,14 @@ def _sums(
 
 
 @gluon.jit
-def _pass_turn(ring: Ring, next_group: gl.constexpr, now: Any) -> None:
+def _pass_turn(ring: Ring, next_group: gl.constexpr, now: gl.tensor) -> None:
     if ring.turns is not None:
         mbarrier.arrive(ring.turns.index(next_group), pred=now)
 
 
 @gluon.jit
 def _issue(
-    plan: gl.constexpr, ring: Ring, stage: Any, lap: Any, member: gl.constexpr, sums: Any, adds: Any
+    plan: gl.constexpr, ring: Ring, stage: gl.tensor, lap: gl.tensor, member: gl.constexpr, sums: gl.tuple, adds: gl.tensor
 ) -> Any:
     mbarrier.wait(ring.filled.index(stage), lap)
     x = _matrix(ring.leading.index(stage * plan.sharing + member), plan.leading_along_k)
@@ -293,30 +307,30 @@ def _issue(
 
 
 @gluon.jit
-def _product(plan: gl.constexpr, x: Any, buffer: Any, total: Any, adds: Any) -> Any:
+def _product(plan: gl.constexpr, x: gl.shared_memory_descriptor, buffer: gl.shared_memory_descriptor, total: gl.tensor, adds: gl.tensor) -> Any:
     y = _matrix(buffer, not plan.trailing_along_k)
-    return hopper.warpgroup_mma(x, y, total, use_acc=adds, precision=plan.precision, is_async=True)
+    return hopper.warpgroup_mma(x, y, total, use_acc=adds, is_async=True)
 
 
 @gluon.jit
-def _landed(flying: Any, but_for: gl.constexpr) -> Any:
+def _landed(flying: gl.tuple, but_for: gl.constexpr) -> Any:
     landed = hopper.warpgroup_mma_wait(but_for, flying)
     return (landed,) if len(flying) == 1 else landed
 
 
 @gluon.jit
 def _store(
-    plan: gl.constexpr, job: Job, c_pieces: Any, outbox: Any, group: gl.constexpr,
-    corner: Any, total: Any, offset: gl.constexpr,
+    plan: gl.constexpr, job: Job, ring: Ring, group: gl.constexpr,
+    corner: gl.tuple, total: gl.tensor, offset: gl.constexpr,
 ) -> None:  # fmt: skip
     """Halves the tile until it is one piece wide."""
     lines: gl.constexpr = total.shape[0]
     width: gl.constexpr = total.shape[1]
-    piece: gl.constexpr = c_pieces.block_shape[1 if plan.swapped else 2] if plan.pieces else 32
+    piece: gl.constexpr = job.c_pieces.block_shape[1 if plan.swapped else 2] if plan.pieces else 32
     if width > piece:
         left, right = total.reshape([lines, 2, width // 2]).permute(0, 2, 1).split()
-        _store(plan, job, c_pieces, outbox, group, corner, left, offset)
-        _store(plan, job, c_pieces, outbox, group, corner, right, offset + width // 2)
+        _store(plan, job, ring, group, corner, left, offset)
+        _store(plan, job, ring, group, corner, right, offset + width // 2)
     else:
         split, entry, line, other = corner
         layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
@@ -329,12 +343,12 @@ def _store(
         values = finished(total, job.c, entry, rows, columns, job.m, job.n, job.alpha, job.beta,
                           plan.reads_c, job.scale_a, job.scale_b, job.bias, split == 0)  # fmt: skip
         if plan.pieces:
-            buffer = outbox.index(group * plan.pieces + offset // piece % plan.pieces)
+            buffer = ring.outbox.index(group * plan.pieces + offset // piece % plan.pieces)
             tma.store_wait(plan.pieces - 1)
             _barrier()
             _matrix(buffer, not plan.swapped).store(values)
             hopper.fence_async_shared()
             _barrier()
-            _copy_out(c_pieces, at, buffer)
+            _copy_out(job.c_pieces, at, buffer)
         else:
             scatter(values, job.c, split * job.batch + entry, rows, columns, job.m, job.n)
