@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from tilecast.bench.failures import CandidateError, DeviceLostError, Failure
 from tilecast.bench.runtime import Built
@@ -17,15 +18,17 @@ from tilecast.predictor.solution import Solution
 from tilecast.results import TuningError
 from tilecast.tuner import Tuner
 
+Outcome = TypeVar("Outcome")
+
 
 def run_first(
     tuner: Tuner,
     preferences: Iterable[Solution],
     problem: Gemm,
-    operands: Mapping[str, object],
+    attempt: Callable[[Candidate], Outcome],
     scope: Scope,
     forget: Callable[[Gemm], object],
-) -> None:
+) -> Outcome:
     """A stored winner that fails is evicted, so that the next tuning replaces it."""
     reason, failed = "no candidate applies, or all are known to fail", set()
     for solution in preferences:
@@ -36,7 +39,7 @@ def run_first(
         if solution.source == "last_resort":
             _warn(f"{problem} runs on the slow last-resort kernel; tune it first")
         try:
-            return tuner.runtime.run(problem, candidate, operands)
+            return attempt(candidate)
         except DeviceLostError as lost:
             tuner.records.save_failure(problem, candidate, lost.failure)
             raise

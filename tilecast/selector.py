@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from tilecast.hardware_models.descriptions import described
@@ -201,8 +202,10 @@ class Selector(Lookup):
 
         problem, scope = self._gemm(problem), self._scope(only, workspace_limit)
         operands, preferences = {"a": a, "b": b, "c": c}, self._preferences(problem, scope)
+        tuner = self._device()
+        attempt = partial(tuner.runtime.run, problem, operands=operands)
         with self._device_lock:
-            run_first(self._device(), preferences, problem, operands, scope, self._forget_answers)
+            run_first(tuner, preferences, problem, attempt, scope, self._forget_answers)
         return c
 
     def find_best_per_family(self, problem: Gemm, count: int | None = None) -> list[Solution]:

@@ -1,0 +1,143 @@
+"""Which kernel runs a problem on one device, and whether anything is timed first."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+from tilecast.filters import Scope
+from tilecast.hardware_models.errors import InvalidInputError, warn
+from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.gemm import Gemm
+from tilecast.predictor.solution import PREDICTED, Solution
+from tilecast.request import checked_request
+from tilecast.results import TuneResult, TuningError
+from tilecast.running import run_first
+from tilecast.torch.devices import Device
+from tilecast.torch.neighbours import Bucket, advised, bucket_of
+
+Built = TypeVar("Built")
+# When this many fail to build, the toolchain is at fault, and the rest would take minutes.
+_MOST_ATTEMPTS = 8
+# A neighbour's slower candidates are not worth the time that it takes to weigh them.
+_MOST_ADVISERS = 8
+_log = logging.getLogger("tilecast")
+
+
+class Policy(NamedTuple):
+    mode: str
+    k: Any
+    budget_s: float | None
+
+    @classmethod
+    def checked(cls, mode: str, k: Any = 5, budget_s: float | None = None) -> Policy:
+        checked_request(k, mode, Scope(), False, budget_s, "off", False)
+        return cls(mode, k, budget_s)
+
+
+class Chooser:
+    """Safe to share between threads."""
+
+    def __init__(self, device: Device, policy: Policy) -> None:
+        self.device, self._selector, self._policy = device, device.selector, policy
+        self.tunings = 0
+        self.queued: dict[Bucket, Gemm] = {}
+        self._unserved: set[str | None] = set()
+        self._lock = threading.RLock()
+
+    def meet(self, problem: Gemm) -> bool:
+        """Tunes a new problem if that is due. False if it has to wait for a capture to end."""
+        if self._policy.mode == "predict":
+            return True
+        bucket = bucket_of(problem)
+        with self._lock:
+            if bucket not in self._tuned:
+                if self._is_settled(problem):
+                    self._tuned[bucket] = problem
+                else:
+                    self.queued.setdefault(bucket, problem)
+            if self.queued and not self.device.is_capturing():
+                self.tune_queued()
+            return bucket not in self.queued
+
+    def tune_queued(self) -> list[TuneResult]:
+        results = []
+        with self._lock:
+            for bucket, problem in list(self.queued.items()):
+                self._require_no_capture()
+                try:
+                    results.append(self.tune(problem, self._policy))
+                except (TuningError, InvalidInputError) as error:
+                    warn(f"{problem} is not tuned: {error}")
+                    # Its bucket has had its turn, or every call in it would try again.
+                    self._tuned[bucket] = self.queued.pop(bucket)
+        return results
+
+    def tune(self, problem: Gemm, policy: Policy) -> TuneResult:
+        self._require_no_capture()
+        with self._lock, self.device.quiet():
+            result = self._selector.tune(problem, policy.k, policy.mode, budget_s=policy.budget_s)
+            self.tunings += result.search is not None
+            if self._policy.mode != "predict":
+                self._tuned.setdefault(bucket_of(problem), problem)
+                self.queued.pop(bucket_of(problem), None)
+        return result
+
+    def build_best(
+        self, problem: Gemm, build: Callable[[Candidate], Built], vendor: bool = True
+    ) -> Built | None:
+        """What `build` makes of the best candidate that it accepts. None leaves it to PyTorch."""
+        selector, scope = self._selector, self._selector._scope()
+
+        def attempts() -> Iterator[Solution]:
+            for solution in self._preferences(problem, scope):
+                # PyTorch's own operator is a far better guess than these.
+                if solution.source in ("last_resort", "unranked"):
+                    continue
+                if vendor or not solution.candidate.family.uses_torch:
+                    _log.debug("%s runs on %s (%s)", problem, solution.id, solution.source)
+                    yield solution
+
+        first = itertools.islice(attempts(), _MOST_ATTEMPTS)
+        try:
+            tuner = selector._device()
+            return run_first(tuner, first, problem, build, scope, selector._forget_answers)
+        except TuningError as error:
+            if problem.dtype not in self._unserved:
+                self._unserved.add(problem.dtype)
+                why = selector._offers.why_no_model() or error
+                warn(f"PyTorch's own operator takes over on {self.device.place}: {why}")
+            return None
+
+    @cached_property
+    def _tuned(self) -> dict[Bucket, Gemm]:
+        """Each bucket's tuned problem. Those of earlier runs count too."""
+        stored = self._selector._device().records.measurements().times
+        return {bucket_of(p): p for p in stored if not p.beta and self._is_settled(p)}
+
+    def _is_settled(self, problem: Gemm) -> bool:
+        known = self._selector._knowledge(problem, None).winner
+        if known is None or self._policy.mode == "guided":
+            return known is not None
+        return known.search == "full"
+
+    def _preferences(self, problem: Gemm, scope: Scope) -> Iterator[Solution]:
+        selector = self._selector
+        # In predict mode, a pick does not depend on which other shapes happen to be stored.
+        neighbour = self._policy.mode != "predict" and self._tuned.get(bucket_of(problem))
+        found = selector._find_within(problem, 1, scope)
+        if neighbour and found and found[0].source == PREDICTED:
+            offers, failed = selector._offers, selector._knowledge(problem, scope).failed
+            ranking = selector._device().records.ranking(neighbour, scope, offers)
+            timed = [each for each in ranking if each.candidate not in failed]
+            timed = [t for t in timed[:_MOST_ADVISERS] if offers.offers(neighbour, t.candidate)]
+            yield advised(found[0], neighbour, timed, offers, scope)
+        yield from selector._preferences(problem, scope)
+
+    def _require_no_capture(self) -> None:
+        if self.device.is_capturing():
+            raise InvalidInputError("nothing can be timed during graph capture; tune before it")

@@ -1,0 +1,85 @@
+"""One of PyTorch's devices, with the selector and the launchers that serve it."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from tilecast.bench.cpu_runtime import CpuRuntime
+from tilecast.bench.gpu_runtime import GpuRuntime
+from tilecast.bench.launcher import Launcher
+from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.gemm import Gemm, operand_shapes
+from tilecast.opening import Frozen, StoreChoice
+from tilecast.selector import Selector
+
+# Collecting a selector unloads its kernels, which a captured graph may replay at any time.
+_GPU_SELECTORS: list[Selector] = []
+
+
+class CpuLauncher:
+    """A GPU's `Launcher` for host memory and fp32. It returns when the work is done."""
+
+    workspace_bytes = 0
+
+    def __init__(self, runtime: CpuRuntime, problem: Gemm, candidate: Candidate) -> None:
+        runtime.kernel(problem, candidate)
+        self._run = partial(runtime.run, problem, candidate)
+        self._shapes, self._n = operand_shapes(problem), problem.n
+
+    def __call__(self, stream: int, a: int, b: int, c: int, workspace: int, bias: int) -> None:
+        addresses = {"a": a, "b": b, "c": c}
+        arrays = {name: _floats(addresses[name], shape) for name, shape in self._shapes.items()}
+        # An overflow is a result like any other in PyTorch.
+        with np.errstate(all="ignore"):
+            self._run(arrays)
+            if bias:
+                arrays["c"] += _floats(bias, (self._n,))
+
+
+class Device:
+    def __init__(self, place: torch.device, store: StoreChoice, frozen: Frozen) -> None:
+        self.place, self.is_gpu = place, place.type == "cuda"
+        name = f"{'hip' if torch.version.hip else 'cuda'}:{place.index}" if self.is_gpu else "cpu"
+        self.selector = Selector.for_device(name, store, frozen)
+        # The current stream's handle, without the cost of a `torch.cuda.Stream`.
+        self.stream: Callable[[], int] = int
+        if self.is_gpu:
+            self.stream = partial(torch._C._cuda_getCurrentRawStream, place.index)
+            _GPU_SELECTORS.append(self.selector)
+
+    def launcher(self, problem: Gemm, candidate: Candidate, bias: bool) -> Launcher | CpuLauncher:
+        runtime = self.selector._device().runtime
+        if isinstance(runtime, GpuRuntime):
+            return runtime.launcher(problem, candidate, bias)
+        assert isinstance(runtime, CpuRuntime)
+        return CpuLauncher(runtime, problem, candidate)
+
+    def is_capturing(self) -> bool:
+        if not self.is_gpu:
+            return False
+        with torch.cuda.device(self.place):
+            return bool(torch.cuda.is_current_stream_capturing())
+
+    @contextmanager
+    def quiet(self) -> Iterator[None]:
+        """For timing: the model's work has ended, and the vendor's candidate is not recast."""
+        if self.is_gpu:
+            torch.cuda.synchronize(self.place)
+        # A negative index leaves the current GPU as it is.
+        with torch.cuda.device(self.place if self.is_gpu else -1), torch._C._DisableAutocast():
+            yield
+
+
+def _floats(address: int, shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
+    """`Tensor.numpy` would bar the tensor from ever being resized."""
+    first = np.frombuffer((ctypes.c_float * 1).from_address(address), np.float32)
+    strides = [first.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return np.lib.stride_tricks.as_strided(first, shape, strides)

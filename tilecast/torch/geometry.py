@@ -1,0 +1,95 @@
+"""From the shapes and strides of two tensors to one batched GEMM over dense operands."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tilecast.kernels.gemm import VECTOR_BYTES, Gemm
+
+
+class Copy(NamedTuple):
+    """How to make an operand dense."""
+
+    # What it is broadcast to.
+    shape: tuple[int, ...]
+    # Whether its last two dimensions are stored the other way round.
+    transposed: bool
+
+    def of(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.expand(self.shape)
+        return (tensor.mT if self.transposed else tensor).contiguous()
+
+
+class Geometry(NamedTuple):
+    problem: Gemm
+    shape: tuple[int, ...]
+    # None for an operand that is dense as it is.
+    copy_a: Copy | None
+    copy_b: Copy | None
+    # Whether the problem is that of `b.mT @ a.mT`, whose result is to be transposed.
+    swapped: bool = False
+
+
+def geometry_of(
+    name: str, a: Tensor, b: Tensor, bias: Tensor | None, dtype: object
+) -> Geometry | None:
+    """None for what is left to PyTorch: sizes that are empty or do not fit, and an unusual bias."""
+    if not (a.dim() and b.dim() and a.numel() and b.numel()):
+        return None
+    if name == "bmm" and not (a.dim() == b.dim() == 3 and len(a) == len(b)):
+        return None
+    if name == "linear" and b.dim() != 2:
+        return None
+    m, k = (1, *a.shape)[-2:]
+    is_weight = name == "linear" or b.dim() == 1
+    n, depth = (1, *b.shape)[-2:] if is_weight else b.mT.shape[-2:]
+    batch = _broadcast(a.shape[:-2], b.shape[:-2])
+    if depth != k or batch is None or (bias is not None and bias.shape != (n,)):
+        return None
+    shape = (*batch, *a.shape[-2:-1], *([n] if b.dim() > 1 else []))
+    entries = math.prod(batch)
+    if b.numel() == n * k:
+        # One B for all: the batch folds into M.
+        a_turned, copy_a = _storage(a, a.shape, may_turn=entries == 1)
+        b_turned, copy_b = _storage(b, b.shape)
+        m, entries = m * entries, 1
+    elif name == "matmul" and a.numel() == m * k > n * (m + k):
+        # Copying B and the result moves less than repeating A for every entry would.
+        mirror = geometry_of(name, b.mT, a.mT, None, dtype)
+        return mirror and mirror._replace(swapped=True)
+    else:
+        a_turned, copy_a = _storage(a, (*batch, m, k))
+        b_turned, copy_b = _storage(b, (*batch, k, n))
+    # A vector is stored alike either way, and is read fastest along K.
+    layout = "NT"[a_turned and m > 1] + "NT"[b_turned != is_weight or n == 1]
+    return Geometry(Gemm(m, n, k, dtype, layout, entries), shape, copy_a, copy_b)
+
+
+def aligned(dense: Tensor) -> Tensor:
+    return dense.clone() if dense.data_ptr() % VECTOR_BYTES else dense
+
+
+def _storage(
+    tensor: Tensor, shape: Sequence[int], may_turn: bool = True
+) -> tuple[bool, Copy | None]:
+    """Whether the kernel is to find it transposed, and the copy that it needs first."""
+    is_whole = tensor.numel() == math.prod(shape)
+    if is_whole and tensor.is_contiguous():
+        return False, None
+    may_turn &= tensor.dim() > 1
+    if is_whole and may_turn and tensor.mT.is_contiguous():
+        return True, None
+    # A copy is fastest when it keeps the direction that is contiguous already.
+    turned = may_turn and tensor.stride(-2) == 1 != tensor.stride(-1)
+    return turned, Copy(tuple(shape), turned)
+
+
+def _broadcast(left: Sequence[int], right: Sequence[int]) -> list[int] | None:
+    pairs = list(itertools.zip_longest(reversed(left), reversed(right), fillvalue=1))
+    fits = all(x == y or 1 in (x, y) for x, y in pairs)
+    return [max(pair) for pair in reversed(pairs)] if fits else None

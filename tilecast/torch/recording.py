@@ -1,0 +1,154 @@
+"""Finding the products that a model computes, and tuning them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.kernels.gemm import Gemm
+from tilecast.results import TuneResult
+from tilecast.torch.chooser import Policy
+from tilecast.torch.gradients import Backward
+from tilecast.torch.planner import current_planner, served_geometry
+from tilecast.torch.routing import is_plain
+from tilecast.torch.stock import autocast, stock
+
+_OURS = {
+    getattr(torch.ops.tilecast, name).default: name
+    for name in ("matmul", "bmm", "linear", "scaled_matmul")
+}
+_PYTORCHS = {
+    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), "matmul"),
+    **dict.fromkeys((torch.mm, Tensor.mm), "matmul"),
+    **dict.fromkeys((torch.bmm, Tensor.bmm), "bmm"),
+    nn.functional.linear: "linear",
+}
+_KEYWORDS = ("input", "other", "mat2", "weight", "bias")
+
+
+def tune(
+    model: Callable[..., object],
+    example_inputs: Tensor | Sequence[object] | Mapping[str, object],
+    *,
+    backward: bool = False,
+    mode: str = "guided",
+    k: int | Literal["auto"] = 5,
+    budget_s: float | None = None,
+) -> list[TuneResult]:
+    """Calls the model once, tunes each distinct product that it computed, and gives the results.
+
+    The inputs are a tensor, a tuple of arguments or a dict of keywords. With `backward`, the
+    products of the gradients are tuned too. `mode`, `k` and `budget_s` are those of
+    `Selector.tune`, for each product. A module's state and PyTorch's random state are kept.
+    """
+    policy, planner = Policy.checked(mode, k, budget_s), current_planner()
+    problems = recorded(model, example_inputs, backward)
+    try:
+        choosers = ((planner.chooser(place), problem) for place, problem in problems)
+        return [chooser.tune(problem, policy) for chooser, problem in choosers if chooser]
+    finally:
+        planner.forget_plans()
+
+
+def recorded(
+    model: Callable[..., object], inputs: Any, backward: bool
+) -> list[tuple[torch.device, Gemm]]:
+    if not callable(model):
+        raise InvalidInputError(f"the model is a {type(model).__name__}; give a module or function")
+    if not isinstance(inputs, Tensor | tuple | list | Mapping):
+        raise InvalidInputError(
+            f"the example inputs are a {type(inputs).__name__}; give a tensor, a tuple of "
+            "arguments or a dict of keywords"
+        )
+    recorder = _Recorder(backward)
+    with _leaving_no_trace(model), torch.set_grad_enabled(backward), recorder:
+        if isinstance(inputs, Mapping):
+            model(**inputs)
+        else:
+            model(*([inputs] if isinstance(inputs, Tensor) else inputs))
+    return list(recorder.problems)
+
+
+class _Recorder(TorchFunctionMode):
+    """PyTorch computes everything meanwhile, so recording compiles and times nothing.
+
+    The backward pass is worked out and not run, so no gradient changes and no hook fires.
+    """
+
+    def __init__(self, backward: bool) -> None:
+        super().__init__()
+        self._backward = backward
+        self.problems: dict[tuple[torch.device, Gemm], None] = {}
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if (name := _OURS.get(func)) == "scaled_matmul":
+            a, b, scale_a, scale_b, bias = args
+            self._note(name, a, b, bias, scale_a, scale_b)
+            return stock(name, a, b, bias, scale_a, scale_b)
+        result = stock(name, *args) if name else func(*args, **kwargs)
+        if name := name or _PYTORCHS.get(func):
+            a, b, bias = (*args, *(kwargs[key] for key in _KEYWORDS if key in kwargs), None)[:3]
+            if all(x is None or is_plain(x) for x in (a, b, bias)):
+                self._note_both_ways(name, *autocast(a, b, bias), result=result)
+        return result
+
+    def _note_both_ways(self, name: str, *operands: Any, result: Tensor) -> None:
+        a, b, _ = operands
+        if self._note(name, *operands) and self._backward and result.requires_grad:
+            saved = (a if b.requires_grad else None, b if a.requires_grad else None)
+            with torch.no_grad(), torch._C._DisableAutocast():
+                Backward.of(name, a, b).gradients(self._note_matmul, result, *saved)
+
+    def _note_matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        self._note("matmul", a, b, None)
+        return torch.matmul(a, b)
+
+    def _note(self, name: str, a: Tensor, *rest: Tensor | None) -> bool:
+        if geometry := served_geometry(name, a, *rest):
+            self.problems[a.device, geometry.problem] = None
+        return geometry is not None
+
+
+@contextmanager
+def _leaving_no_trace(model: object) -> Iterator[None]:
+    with ExitStack() as undo:
+        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+        undo.enter_context(torch.random.fork_rng(gpus))
+        if "torch._dynamo" in sys.modules:
+            # A compiled model would hide its calls, and be compiled again for the recorder.
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+        # A bound method, such as `model.generate`, changes its module too.
+        owner = getattr(model, "__self__", model)
+        if isinstance(owner, nn.Module):
+            for module in owner.modules():
+                undo.callback(module._buffers.update, dict(module._buffers))
+            for tensor in (*owner.parameters(), *owner.buffers()):
+                if is_plain(tensor) and not (tensor.is_meta or tensor.is_quantized):
+                    # On the host, since a GPU may have no room for a second model.
+                    copy = tensor.detach().to("cpu", copy=True)
+                    undo.callback(_restore, tensor, tensor.data, copy)
+        yield
+
+
+def _restore(tensor: Tensor, data: Tensor, copy: Tensor) -> None:
+    with torch.inference_mode(tensor.is_inference()):
+        if (tensor.data_ptr(), tensor.shape) != (data.data_ptr(), data.shape):
+            tensor.data = data
+        # One that is unchanged may be a broadcast view, which cannot be written.
+        if not torch.equal(_bytes(data.cpu()), _bytes(copy)):
+            data.copy_(copy)
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    """NaN then equals itself, and types with no comparison have one."""
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
