@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -56,4 +57,4 @@ class Backward(NamedTuple):
 
 
 def _folded(matrices: Tensor) -> Tensor:
-    return matrices.flatten(0, -2)
+    return matrices.reshape(math.prod(matrices.shape[:-1]), matrices.shape[-1])

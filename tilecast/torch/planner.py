@@ -42,19 +42,20 @@ class Planner:
     def __init__(self, policy: Policy, store: StoreChoice = None, frozen: Frozen = None) -> None:
         self._policy, self._store, self._frozen = policy, store, frozen
         self.plans: OrderedDict[tuple[Any, ...], Plan] = OrderedDict()
-        self._choosers: dict[torch.device, Chooser | None] = {}
+        self._choosers: dict[torch.device, Chooser] = {}
+        self._unusable: set[torch.device] = set()
         self._lock = threading.Lock()
 
     @property
     def choosers(self) -> list[Chooser]:
         with self._lock:
-            return list(filter(None, self._choosers.values()))
+            return list(self._choosers.values())
 
-    def chooser(self, place: torch.device) -> Chooser | None:
-        """None for a device that tilecast cannot use."""
+    def chooser(self, place: torch.device) -> Chooser:
         with self._lock:
             if place not in self._choosers:
-                self._choosers[place] = self._open(place)
+                device = Device(place, self._store, self._frozen)
+                self._choosers[place] = Chooser(device, self._policy)
             return self._choosers[place]
 
     def plan(self, key: tuple[Any, ...], name: str, *operands: Tensor | None) -> Plan:
@@ -64,7 +65,7 @@ class Planner:
         a, _, bias, *_ = operands
         assert a is not None
         plan: Plan = partial(stock, name)
-        if geometry and (chooser := self.chooser(a.device)):
+        if geometry and (chooser := self._chooser_if_usable(a.device)):
             is_final = chooser.meet(geometry.problem)
             plan = planned(name, geometry, bias is not None, chooser)
             if not is_final:
@@ -78,10 +79,11 @@ class Planner:
     def forget_plans(self) -> None:
         self.plans = OrderedDict()
 
-    def _open(self, place: torch.device) -> Chooser | None:
+    def _chooser_if_usable(self, place: torch.device) -> Chooser | None:
         try:
-            return Chooser(Device(place, self._store, self._frozen), self._policy)
+            return None if place in self._unusable else self.chooser(place)
         except UnavailableError as error:
+            self._unusable.add(place)
             warn(f"PyTorch's own operators run on {place}, because {error}")
             return None
 

@@ -51,8 +51,7 @@ def tune(
     policy, planner = Policy.checked(mode, k, budget_s), current_planner()
     problems = recorded(model, example_inputs, backward)
     try:
-        choosers = ((planner.chooser(place), problem) for place, problem in problems)
-        return [chooser.tune(problem, policy) for chooser, problem in choosers if chooser]
+        return [planner.chooser(place).tune(problem, policy) for place, problem in problems]
     finally:
         planner.forget_plans()
 
@@ -64,7 +63,7 @@ def recorded(
         raise InvalidInputError(f"the model is a {type(model).__name__}; give a module or function")
     if not isinstance(inputs, Tensor | tuple | list | Mapping):
         raise InvalidInputError(
-            f"the example inputs are a {type(inputs).__name__}; give a tensor, a tuple of "
+            f"the example inputs are of type {type(inputs).__name__}; give a tensor, a tuple of "
             "arguments or a dict of keywords"
         )
     recorder = _Recorder(backward)

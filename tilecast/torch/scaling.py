@@ -68,14 +68,15 @@ def check_scaled(
         raise InvalidInputError(
             f"a is {tuple(a.shape)} and b is {tuple(b.shape)}; give [..., M, K] and [..., K, N]"
         )
-    _check_scale("scale_a", _as_column(scale_a), (*a.shape[:-1], 1), "row of a")
+    _check_scale("scale_a", scale_a, (*a.shape[:-1], 1), "row of a")
     _check_scale("scale_b", scale_b, (*b.shape[:-2], 1, b.shape[-1]), "column of b")
     if bias is not None and bias.shape != b.shape[-1:]:
         raise InvalidInputError(f"bias has shape {tuple(bias.shape)}; give ({b.shape[-1]},)")
 
 
 def _check_scale(name: str, scale: Tensor, full: tuple[int, ...], each: str) -> None:
-    sizes = zip(reversed(scale.shape), reversed(full), strict=False)
+    shape = _as_column(scale).shape if name == "scale_a" else scale.shape
+    sizes = zip(reversed(shape), reversed(full), strict=False)
     if scale.dim() > len(full) or not all(size == wanted or size == 1 for size, wanted in sizes):
         raise InvalidInputError(
             f"{name} has shape {tuple(scale.shape)}; give one value, or one for each {each}, "

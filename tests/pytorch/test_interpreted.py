@@ -1,0 +1,73 @@
+"""The GPU's launch path, with its real kernels in Triton's interpreter, over CPU tensors."""
+
+import threading
+from dataclasses import replace
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch.testing import assert_close
+
+import tilecast.torch as tt
+from tests.interpreter import InterpreterDriver, interpreted_runtime
+from tilecast import Candidate, Family, Selector
+from tilecast.torch import stock
+from tilecast.torch.devices import Device
+
+
+@pytest.fixture
+def driver(interpreter, stand_in, monkeypatch):
+    driver = InterpreterDriver(blocking=True)
+    stand_in(interpreted_runtime(driver))
+    monkeypatch.setenv("TILECAST_DISABLE", "torch_matmul")
+    monkeypatch.setitem(stock.SERVED_DTYPES, "cpu", (torch.float16, torch.float32))
+    return driver
+
+
+def prefer(monkeypatch, reorder):
+    usual = Selector._preferences
+    monkeypatch.setattr(Selector, "_preferences", lambda *given: reorder(usual(*given)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_a_layer_and_its_gradients_on_misaligned_views(driver, dtype):
+    torch.manual_seed(0)
+    flat = [torch.randn(size + 1).to(dtype).requires_grad_() for size in (10 * 32, 24 * 32, 24)]
+
+    def results(linear):
+        y = linear(flat[0][1:].view(2, 5, 32), flat[1][1:].view(24, 32), flat[2][1:])
+        return y, torch.autograd.grad(y.sum(), flat)
+
+    assert_close(results(tt.linear), results(torch.nn.functional.linear), atol=2e-2, rtol=2e-3)
+    assert driver.launched.total() >= 3 and not driver.memory
+
+
+def test_workspace_comes_from_pytorch(driver, monkeypatch, launches):
+    prefer(monkeypatch, lambda found: (each for each in found if each.workspace_bytes))
+    x, weight, bias = torch.randn(8, 512), torch.randn(16, 512), torch.randn(16)
+    assert_close(tt.linear(x, weight, bias), x @ weight.T + bias, atol=1e-3, rtol=1e-3)
+    assert len(launches) == 1 and not driver.memory
+
+
+def test_the_vendor_runs_during_capture_only_on_a_thread_that_has_used_it(driver, monkeypatch):
+    class Vendor(Family):
+        name, on_cpu, uses_torch = "vendor", False, True
+
+    def vendor_first(found):
+        yield replace(first := next(found), candidate=Candidate(Vendor(), ()))
+        yield first
+
+    def kernels_launched(capturing):
+        driver.launched.clear()
+        monkeypatch.setattr(Device, "is_capturing", lambda _: capturing)
+        assert_close(tt.matmul(x, x), x @ x)
+        seen.append(bool(driver.launched))
+
+    prefer(monkeypatch, vendor_first)
+    x, seen = torch.randn(16, 16), []
+    for capturing in (True, False, True):
+        kernels_launched(capturing)
+    other = threading.Thread(target=kernels_launched, args=(True,))
+    other.start(), other.join()
+    assert seen == [True, False, False, True]
