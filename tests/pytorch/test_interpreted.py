@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
 
+import torch
 from torch.testing import assert_close
 
 import tilecast.torch as tt
@@ -20,6 +21,7 @@ from tilecast.torch.devices import Device
 def driver(interpreter, stand_in, monkeypatch):
     driver = InterpreterDriver(blocking=True)
     stand_in(interpreted_runtime(driver))
+    monkeypatch.setattr("tilecast.opening.warn_if_unsuited", lambda *_: None)
     monkeypatch.setenv("TILECAST_DISABLE", "torch_matmul")
     monkeypatch.setitem(stock.SERVED_DTYPES, "cpu", (torch.float16, torch.float32))
     return driver

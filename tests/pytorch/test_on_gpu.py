@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
 
+import torch
 from torch.nn import functional
 
 import tilecast.torch as tt
@@ -39,7 +40,9 @@ def assert_as_accurate(label, found, stock, x):
     """Against float64, the output and every gradient are about as near as PyTorch's own."""
     exact, usual = step(copy.deepcopy(stock).double(), x.double()), step(stock, x)
     theirs = error(usual, exact)
-    print(f"\n{label}: {error(found, usual):.2e} from PyTorch's, whose error is {theirs:.2e}", end="")
+    print(
+        f"\n{label}: {error(found, usual):.2e} from PyTorch's, whose error is {theirs:.2e}", end=""
+    )
     report(label, found, exact, 2 * theirs)
 
 
@@ -89,7 +92,9 @@ def test_a_queued_shape_is_tuned_afterwards_and_the_graph_still_replays(monkeypa
     assert result.source == "measured"
     graph.replay()
     exact = functional.linear(x.double(), weight.double(), bias.double())
-    report(f"tuned to {result.winner.id}", [captured, tt.linear(x, weight, bias)], [exact] * 2, 4e-3)
+    report(
+        f"tuned to {result.winner.id}", [captured, tt.linear(x, weight, bias)], [exact] * 2, 4e-3
+    )
 
 
 def test_work_goes_to_the_current_stream_on_any_thread():

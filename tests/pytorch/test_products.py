@@ -4,9 +4,10 @@ import warnings
 
 import pytest
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
 
-from hypothesis import given, settings, HealthCheck
+import torch
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 from torch.testing import assert_close
@@ -112,7 +113,8 @@ def test_a_large_matrix_is_not_repeated_over_a_batch(launches):
 
 
 @pytest.mark.parametrize(
-    ("left", "right"), [((0, 5), (5, 3)), ((4, 0), (0, 3)), ((0, 4, 5), (5, 3)), ((4, 5), (0, 5, 3))]
+    ("left", "right"),
+    [((0, 5), (5, 3)), ((4, 0), (0, 3)), ((0, 4, 5), (5, 3)), ((4, 5), (0, 5, 3))],
 )
 def test_empty_sizes(left, right):
     assert_alike(tt.matmul, torch.matmul, torch.randn(left), torch.randn(right))

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
 
+import torch
 from torch import nn
 from torch.testing import assert_close
 
@@ -109,7 +110,10 @@ def test_a_neighbours_winner_that_does_not_apply_is_not_reused():
     pick = selector.find_best_solution(other)
     every = (each.candidate for each in selector.find_all_solutions(tuned))
     unfit = next(each for each in every if each.why_not(other, selector.hardware))
-    timed = [Trial(unfit, Status.TIMED, time_us=0.01), Trial(pick.candidate, Status.TIMED, time_us=9)]
+    timed = [
+        Trial(unfit, Status.TIMED, time_us=0.01),
+        Trial(pick.candidate, Status.TIMED, time_us=9),
+    ]
     assert advised(pick, tuned, timed, selector._offers, selector._scope()) == pick
 
 

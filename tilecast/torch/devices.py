@@ -80,6 +80,6 @@ class Device:
 
 def _floats(address: int, shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
     """`Tensor.numpy` would bar the tensor from ever being resized."""
-    first = np.frombuffer((ctypes.c_float * 1).from_address(address), np.float32)
+    first = np.ctypeslib.as_array((ctypes.c_float * 1).from_address(address))
     strides = [first.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     return np.lib.stride_tricks.as_strided(first, shape, strides)
