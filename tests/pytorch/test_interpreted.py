@@ -11,10 +11,11 @@ import torch
 from torch.testing import assert_close
 
 import tilecast.torch as tt
-from tests.interpreter import InterpreterDriver, interpreted_runtime
-from tilecast import Candidate, Family, Selector
-from tilecast.torch import stock
+from tests.interpreter import InterpreterCompiler, InterpreterDriver, interpreted_runtime
+from tilecast import Candidate, Family, Selector, TilecastWarning
+from tilecast.torch import planner, stock
 from tilecast.torch.devices import Device
+from tilecast.torch.scaling import scaled_product
 
 
 @pytest.fixture
@@ -50,6 +51,47 @@ def test_workspace_comes_from_pytorch(driver, monkeypatch, launches):
     x, weight, bias = torch.randn(8, 512), torch.randn(16, 512), torch.randn(16)
     assert_close(tt.linear(x, weight, bias), x @ weight.T + bias, atol=1e-3, rtol=1e-3)
     assert len(launches) == 1 and not driver.memory
+
+
+def test_each_kernel_is_a_batch_of_its_own_and_so_compiles_in_this_process(driver, monkeypatch):
+    batches = []
+    monkeypatch.setattr(InterpreterCompiler, "begin_batch", lambda _: batches.append(1))
+    for rows in (1, 2, 3):
+        tt.linear(torch.ones(rows, 16), torch.ones(16, 16))
+    assert len(batches) == 3
+
+
+def scaled_operands(left, right, rows, columns, dtype=torch.float8_e4m3fn):
+    torch.manual_seed(0)
+    a, b = (torch.randint(1, 5, shape).to(dtype) for shape in (left, right))
+    return a, b.mT, torch.rand(rows), torch.rand(columns), torch.randn(16).bfloat16()
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((5, 64), (16, 64), (), ()),
+        ((2, 5, 64), (16, 64), (2, 5, 1), (16,)),
+        ((2, 5, 64), (2, 16, 64), (5,), (2, 1, 16)),
+        ((5, 64), (2, 16, 64), (5, 1), (1,)),
+    ],
+)
+def test_fp8_scales_reach_their_rows_and_columns(driver, monkeypatch, shapes):
+    monkeypatch.setattr(planner, "is_served_scaled", lambda *_: True)
+    a, b, rows, columns, bias = scaled_operands(*shapes)
+    found = tt.scaled_matmul(a, b, rows, columns, bias)
+    assert_close(found, scaled_product(a, b, bias, rows, columns))
+    assert driver.launched
+
+
+@pytest.mark.parametrize("mode", ["predict", "guided"])
+def test_an_fp8_encoding_that_the_gpu_lacks_is_left_to_pytorch(driver, monkeypatch, mode):
+    monkeypatch.setattr(planner, "is_served_scaled", lambda *_: True)
+    tt.configure(mode)
+    a, b, rows, columns, bias = scaled_operands((5, 64), (16, 64), (), (), torch.float8_e4m3fnuz)
+    with pytest.warns(TilecastWarning, match="another encoding of fp8"):
+        found = tt.scaled_matmul(a, b, rows, columns, bias)
+    assert_close(found, scaled_product(a, b, bias, rows, columns))
 
 
 def test_the_vendor_runs_during_capture_only_on_a_thread_that_has_used_it(driver, monkeypatch):

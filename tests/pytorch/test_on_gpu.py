@@ -1,6 +1,6 @@
 """On a real GPU. Run with -s to see the measured errors."""
 
-import copy
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,9 +11,13 @@ import torch
 from torch.nn import functional
 
 import tilecast.torch as tt
-from tests.pytorch.transformer import error, step, swapped, transformer
+from tests.pytorch.transformer import error, require_as_accurate, step, swapped, transformer
 
-pytestmark = pytest.mark.gpu
+pytestmark = [
+    pytest.mark.gpu,
+    # Neither a borrowed model nor a shared GPU bears on whether the results are right.
+    pytest.mark.filterwarnings("ignore:the model .* was trained|other work was using the GPU"),
+]
 WIDTH = 128
 
 
@@ -21,6 +25,8 @@ WIDTH = 128
 def own_kernels_only(monkeypatch):
     """Or PyTorch might be compared with itself."""
     monkeypatch.setenv("TILECAST_DISABLE", "torch_matmul")
+    # Another test's selector frees its memory when it is collected, which would spoil a capture.
+    gc.collect()
 
 
 def noise(*shape, dtype=torch.bfloat16):
@@ -36,32 +42,34 @@ def stock_model():
     return transformer(WIDTH, heads=2, layers=2).to("cuda", torch.bfloat16)
 
 
-def assert_as_accurate(label, found, stock, x):
-    """Against float64, the output and every gradient are about as near as PyTorch's own."""
-    exact, usual = step(copy.deepcopy(stock).double(), x.double()), step(stock, x)
-    theirs = error(usual, exact)
-    print(
-        f"\n{label}: {error(found, usual):.2e} from PyTorch's, whose error is {theirs:.2e}", end=""
-    )
-    report(label, found, exact, 2 * theirs)
-
-
 def test_a_swapped_transformer_is_right_eager(launches):
     stock, x = stock_model(), noise(2, 32, WIDTH)
-    assert_as_accurate("eager", step(swapped(stock), x), stock, x)
+    require_as_accurate("eager", step(swapped(stock), x), stock, x)
     assert len(launches) == 36
 
 
 def test_a_swapped_transformer_is_right_compiled(launches):
     stock = stock_model()
     ours = swapped(stock, attention=False)
-    # Both blocks share one compilation.
+    # Both blocks share one compilation. Inductor is slow on them, so the benchmark has that.
     for block in ours:
-        block.compile(fullgraph=True, dynamic=True)
+        block.compile(backend="aot_eager", fullgraph=True, dynamic=True)
     for length in (32, 24):
         x = noise(2, length, WIDTH)
-        assert_as_accurate(f"compiled, length {length}", step(ours, x), stock, x)
+        require_as_accurate(f"compiled, length {length}", step(ours, x), stock, x)
     assert len(launches) == 48
+
+
+def test_inductor_replays_the_operator_from_its_own_graph(launches):
+    layer = tt.Linear(WIDTH, WIDTH, device="cuda", dtype=torch.bfloat16)
+    options = {"triton.cudagraphs": True, "compile_threads": 1}
+    compiled = torch.compile(layer, fullgraph=True, options=options)
+    inputs = [noise(64, WIDTH) for _ in range(6)]
+    with torch.no_grad():
+        found = [compiled(x).clone() for x in inputs]
+        exact = [x.double() @ layer.weight.double().T + layer.bias for x in inputs]
+    report("Inductor", found, exact, 4e-3)
+    assert 0 < len(launches) < len(inputs)
 
 
 @pytest.mark.parametrize("mode", ["predict", "guided"])
@@ -79,7 +87,7 @@ def test_a_swapped_transformer_is_right_captured_on_an_unseen_shape(mode, launch
     for replay in range(2):
         x.copy_(noise(*x.shape))
         graph.replay()
-        assert_as_accurate(f"captured in {mode} mode, replay {replay}", found, stock, x)
+        require_as_accurate(f"captured in {mode} mode, replay {replay}", found, stock, x)
 
 
 def test_a_queued_shape_is_tuned_afterwards_and_the_graph_still_replays(monkeypatch):

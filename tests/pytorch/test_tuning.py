@@ -16,7 +16,7 @@ from torch.testing import assert_close
 import tilecast.torch as tt
 from tests.pytorch.transformer import step, swapped, transformer
 from tests.scripted import ScriptedRuntime, flat_model
-from tilecast import Gemm, InvalidInputError, Selector, TilecastWarning, UnavailableError
+from tilecast import Family, Gemm, InvalidInputError, Selector, TilecastWarning, UnavailableError
 from tilecast.bench.failures import CandidateError, Failure
 from tilecast.kernels.trial import Status, Trial
 from tilecast.torch.devices import Device
@@ -115,6 +115,27 @@ def test_a_neighbours_winner_that_does_not_apply_is_not_reused():
         Trial(pick.candidate, Status.TIMED, time_us=9),
     ]
     assert advised(pick, tuned, timed, selector._offers, selector._scope()) == pick
+
+
+def test_the_vendors_win_holds_for_its_neighbours_where_it_applies():
+    class Vendor(Family):
+        name, on_cpu, uses_torch = "vendor", False, True
+
+        def why_not(self, config, problem, hardware):
+            return "M is odd" if problem.m % 2 else None
+
+        def launch(self, kernel, problem, buffers):
+            raise AssertionError("nothing runs here")
+
+    selector = Selector("h100", model="none", families=[Vendor()])
+    timed = [Trial(vendor := selector.candidates[-1], Status.TIMED, time_us=1)]
+
+    def advice(m):
+        pick = selector.find_best_solution(Gemm(m, 64, 64, "bf16"))
+        tuned = Gemm(1000, 64, 64, "bf16")
+        return advised(pick, tuned, timed, selector._offers, selector._scope()).candidate
+
+    assert advice(990) == vendor != advice(991)
 
 
 def test_sixteen_threads_on_one_new_shape_tune_once(gpu):

@@ -46,3 +46,15 @@ def error(found, expected):
     """The worst of the tensors' errors, each relative to its norm. NaN if any is."""
     pairs = ((x.double(), y.double()) for x, y in zip(found, expected, strict=True))
     return torch.stack([(x - y).norm() / y.norm() for x, y in pairs]).max().item()
+
+
+def require_as_accurate(label, found, stock, x):
+    """Against float64, a step's results are at worst twice as far off as PyTorch's own."""
+    exact, usual = step(copy.deepcopy(stock).double(), x.double()), step(stock, x)
+    ours, theirs = error(found, exact), error(usual, exact)
+    print(
+        f"{label}: the output and {len(found) - 1} gradients are within {error(found, usual):.1e} "
+        f"of PyTorch's; against float64, ours err by {ours:.1e} and PyTorch's by {theirs:.1e}",
+        flush=True,
+    )
+    assert ours < 2 * theirs, f"{label}: an error of {ours:.1e}, where PyTorch has {theirs:.1e}"

@@ -106,7 +106,8 @@ class Chooser:
         try:
             tuner = selector._device()
             return run_first(tuner, first, problem, build, scope, selector._forget_answers)
-        except TuningError as error:
+        # The second is for a dtype that the device cannot multiply.
+        except (TuningError, InvalidInputError) as error:
             if problem.dtype not in self._unserved:
                 self._unserved.add(problem.dtype)
                 why = selector._offers.why_no_model() or error

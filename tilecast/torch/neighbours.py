@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Sequence
 
 from tilecast.filters import Scope
+from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.gemm import VECTOR_BYTES, Gemm, variant_of
 from tilecast.kernels.trial import Trial
 from tilecast.offers import Offers
@@ -40,6 +41,13 @@ def advised(
     prediction for the exact sizes is scaled by how wrong the model was about it on the neighbour.
     """
     problem, errors = pick.problem, {}
+
+    def applies(candidate: Candidate) -> bool:
+        return offers.offers(problem, candidate) and scope.allows(candidate, problem)
+
+    # The vendor's library is the exception, since it fits its kernel to the sizes itself.
+    if timed and (winner := timed[0].candidate).family.uses_torch and applies(winner):
+        return offers.solution(problem, winner, PREDICTED)
     for trial in timed:
         predicted_us = offers.solution(neighbour, trial.candidate, PREDICTED).predicted_us
         if trial.time_us and predicted_us:
@@ -49,7 +57,7 @@ def advised(
     best = pick
     best_us = pick.predicted_us * errors.get(pick.candidate, statistics.median(errors.values()))
     for candidate, error in errors.items():
-        if offers.offers(problem, candidate) and scope.allows(candidate, problem):
+        if applies(candidate):
             rival = offers.solution(problem, candidate, PREDICTED)
             if rival.predicted_us and rival.predicted_us * error < best_us:
                 best, best_us = rival, rival.predicted_us * error
