@@ -18,7 +18,9 @@ import tempfile
 import time
 import traceback
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 if "--tiny" in sys.argv:
     # Triton reads this on import.
@@ -129,8 +131,10 @@ def compile_likely_kernels(rows):
     start, problems = time.perf_counter(), [Gemm(m, WIDTH, WIDTH, DTYPE) for m in rows]
     with Selector.for_device(DEVICE, store=False) as selector:
         tops = selector.find_top_solutions_many(problems)
-        likely = list(dict.fromkeys(each.candidate for top in tops for each in top))
-        selector._device().runtime.build(problems[0], likely, to_test=True)
+        likely = {each.candidate: each.problem for top in tops for each in top}
+        build = partial(selector._device().runtime.build, to_test=True)
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(build, likely.values(), ([candidate] for candidate in likely)))
     say(f"sizes: compiled {len(likely)} candidates ahead in {time.perf_counter() - start:.1f} s")
 
 
@@ -139,7 +143,7 @@ def sizes():
     x, weight = noise(LARGEST_M, WIDTH), noise(WIDTH, WIDTH)
     compile_likely_kernels(rows)
     for mode, most in (("predict", 0), ("guided", MOST_TUNINGS)):
-        tt.configure(mode, budget_s=1)
+        tt.configure(mode, budget_s=2)
         times_s = []
         for index, m in enumerate(rows):
             part, start = x[:m], time.perf_counter()
@@ -212,7 +216,7 @@ def run_part(name, folder):
         traceback.print_exc()
         status = 1
     say(f"{name}: {'FAILED' if status else 'passed'} after {time.perf_counter() - start:.0f} s")
-    # An orderly exit would wait for idle compilers.
+    # An orderly exit would wait for any compilers that are idle.
     os._exit(status)
 
 

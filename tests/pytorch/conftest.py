@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 
 
@@ -28,6 +30,17 @@ def launches(monkeypatch):
 
     monkeypatch.setattr(Device, "launcher", launcher)
     return seen
+
+
+@pytest.fixture
+def set_precision():
+    """For fp32 products on a GPU. `monkeypatch` cannot put this setting back."""
+    import torch
+
+    setting = torch.backends.cuda.matmul
+    before = setting.fp32_precision
+    yield partial(setattr, setting, "fp32_precision")
+    setting.fp32_precision = before
 
 
 @pytest.fixture

@@ -25,6 +25,8 @@ def driver(interpreter, stand_in, monkeypatch):
     monkeypatch.setattr("tilecast.opening.warn_if_unsuited", lambda *_: None)
     monkeypatch.setenv("TILECAST_DISABLE", "torch_matmul")
     monkeypatch.setitem(stock.SERVED_DTYPES, "cpu", (torch.float16, torch.float32))
+    # Not every family can be interpreted.
+    prefer(monkeypatch, lambda found: (each for each in found if each.kernel == "triton_tiled"))
     return driver
 
 

@@ -92,7 +92,7 @@ def test_a_swapped_transformer_is_right_captured_on_an_unseen_shape(mode, launch
 
 def test_a_queued_shape_is_tuned_afterwards_and_the_graph_still_replays(monkeypatch):
     monkeypatch.delenv("TILECAST_DISABLE")
-    tt.configure("guided", k=2, budget_s=4)
+    tt.configure("guided", k=2, budget_s=10)
     x, weight, bias = noise(512, 512), noise(512, 512), noise(512)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         captured = tt.linear(x, weight, bias)
@@ -141,11 +141,11 @@ def test_strided_and_misaligned_views(launches):
     assert [problem.layout for problem, _ in launches] == ["NT", "NT", "NN", "TN", "NN"]
 
 
-def test_fp32_follows_the_tf32_setting_and_autocast(launches, monkeypatch):
+def test_fp32_follows_the_tf32_setting_and_autocast(launches, set_precision):
     x, weight = (noise(64, WIDTH, dtype=torch.float32) for _ in range(2))
     exact = [x.double() @ weight.double().T]
     for precision, limit in (("ieee", 1e-6), ("tf32", 2e-3)):
-        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+        set_precision(precision)
         report(precision, [tt.linear(x, weight)], exact, limit)
     with torch.autocast("cuda"):
         found = [tt.linear(x, weight), torch.ops.tilecast.linear(x, weight, None)]

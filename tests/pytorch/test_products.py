@@ -201,6 +201,14 @@ def test_a_warm_call_asks_the_selector_nothing_and_the_plans_are_bounded(monkeyp
     assert_close(tt.linear(x, weight), x @ weight.T)
 
 
+def test_a_plan_does_not_outlive_a_change_of_the_tf32_setting(set_precision):
+    x = torch.randn(4, 4)
+    for precision in ("ieee", "tf32", "ieee"):
+        set_precision(precision)
+        tt.matmul(x, x)
+    assert tt.usage().plans == 2
+
+
 def fp8(*shape):
     return torch.randn(shape).to(torch.float8_e4m3fn)
 
