@@ -13,11 +13,23 @@ from tilecast.kernels.dtypes import DTYPES
 from tilecast.kernels.family import Family
 from tilecast.kernels.gemm import Gemm, Variant, variant_of
 from tilecast.kernels.tiled_family import TiledFamily
-from tilecast.kernels.triton_families import TritonNaive, TritonTiled, TritonTiledAmd
+from tilecast.kernels.triton_families import (
+    TritonNaive,
+    TritonPersistent,
+    TritonSkinny,
+    TritonSpecialised,
+    TritonStreamK,
+    TritonTiled,
+    TritonTiledAmd,
+)
 
 FAMILIES: tuple[TiledFamily, ...] = (
     TritonTiled(),
     TritonTiledAmd(),
+    TritonPersistent(),
+    TritonStreamK(),
+    TritonSkinny(),
+    TritonSpecialised(),
     TritonNaive(),
     CpuTiled(),
     NumpyMatmul(),

@@ -13,6 +13,22 @@ from tilecast.kernels.applicability import partial_sum_bytes
 from tilecast.kernels.family import Buffers, Call, Config, Toolchain
 from tilecast.kernels.gemm import Gemm, Variant
 from tilecast.kernels.launch import Launch, source_digest
+from tilecast.kernels.portable_launches import (
+    persistent_launches,
+    share_bytes,
+    skinny_launches,
+    stream_k_launches,
+)
+from tilecast.kernels.portable_profile import any_tiling
+from tilecast.kernels.portable_space import (
+    RESIDENT_KNOBS,
+    SKINNY_KNOBS,
+    resident_space,
+    skinny_space,
+)
+from tilecast.kernels.specialised_launches import specialised_launches
+from tilecast.kernels.specialised_space import KNOBS as SPECIALISED_KNOBS
+from tilecast.kernels.specialised_space import specialised_space
 from tilecast.kernels.tiled_family import TiledFamily
 from tilecast.kernels.tiled_profile import naive_tiling, tiled_tiling
 from tilecast.kernels.tiled_space import KNOBS, tiled_space
@@ -38,6 +54,9 @@ class TritonFamily(TiledFamily):
     ) -> list[Launch]:
         """What to launch, in order, over the buffers that `Launcher` names."""
 
+    def workspace_bytes(self, config: Config, problem: Gemm) -> int:
+        return int(partial_sum_bytes(config.get("split_k", 1), problem))
+
     def build(self, config: Config, problem: Gemm, tools: Toolchain) -> Any:
         return tools.triton(self.launches(config, problem, tools.hardware))
 
@@ -57,9 +76,6 @@ class TritonTiled(TritonFamily):
     def tiling(self, knobs: Mapping[str, Column], hardware: Hardware, variant: Variant) -> Tiling:
         return tiled_tiling(knobs, hardware, variant)
 
-    def workspace_bytes(self, config: Config, problem: Gemm) -> int:
-        return int(partial_sum_bytes(config["split_k"], problem))
-
     def launches(
         self, config: Config, problem: Gemm, hardware: Hardware, bias: bool = False
     ) -> list[Launch]:
@@ -78,6 +94,74 @@ class TritonTiledAmd(TritonTiled):
 
     def tiling(self, knobs: Mapping[str, Column], hardware: Hardware, variant: Variant) -> Tiling:
         return amd_tiled_tiling(knobs, hardware, variant)
+
+
+class TritonPersistent(TritonFamily):
+    name = "triton_persistent"
+    source = "persistent.py"
+    knobs = RESIDENT_KNOBS
+
+    def space(self, hardware: Hardware, variant: Variant) -> Iterable[tuple[int, ...]]:
+        return resident_space(hardware, variant)
+
+    def tiling(self, knobs: Mapping[str, Column], hardware: Hardware, variant: Variant) -> Tiling:
+        return any_tiling(knobs, hardware, variant)
+
+    def launches(
+        self, config: Config, problem: Gemm, hardware: Hardware, bias: bool = False
+    ) -> list[Launch]:
+        return persistent_launches(config, problem, hardware, bias)
+
+
+class TritonStreamK(TritonPersistent):
+    name = "triton_stream_k"
+    source = "stream_k.py"
+
+    def tiling(self, knobs: Mapping[str, Column], hardware: Hardware, variant: Variant) -> Tiling:
+        return any_tiling(knobs, hardware, variant)
+
+    def workspace_bytes(self, config: Config, problem: Gemm) -> int:
+        return share_bytes(config)
+
+    def launches(
+        self, config: Config, problem: Gemm, hardware: Hardware, bias: bool = False
+    ) -> list[Launch]:
+        return stream_k_launches(config, problem, hardware, bias)
+
+
+class TritonSkinny(TritonFamily):
+    name = "triton_skinny"
+    source = "skinny.py"
+    knobs = SKINNY_KNOBS
+
+    def space(self, hardware: Hardware, variant: Variant) -> Iterable[tuple[int, ...]]:
+        return skinny_space(hardware, variant)
+
+    def tiling(self, knobs: Mapping[str, Column], hardware: Hardware, variant: Variant) -> Tiling:
+        return any_tiling(knobs, hardware, variant)
+
+    def launches(
+        self, config: Config, problem: Gemm, hardware: Hardware, bias: bool = False
+    ) -> list[Launch]:
+        return skinny_launches(config, problem, hardware, bias)
+
+
+class TritonSpecialised(TritonFamily):
+    name = "triton_specialised"
+    source = "specialised.py"
+    vendors = ("nvidia",)
+    knobs = SPECIALISED_KNOBS
+
+    def space(self, hardware: Hardware, variant: Variant) -> Iterable[tuple[int, ...]]:
+        return specialised_space(hardware, variant)
+
+    def tiling(self, knobs: Mapping[str, Column], hardware: Hardware, variant: Variant) -> Tiling:
+        return any_tiling(knobs, hardware, variant)
+
+    def launches(
+        self, config: Config, problem: Gemm, hardware: Hardware, bias: bool = False
+    ) -> list[Launch]:
+        return specialised_launches(config, problem, hardware, bias)
 
 
 class TritonNaive(TritonFamily):

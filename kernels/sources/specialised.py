@@ -82,7 +82,9 @@ def _plan(*fields: Any) -> Plan:
 @gluon.constexpr_function
 def _prefetch_maps(count: int) -> str:
     """Gluon has no word for it. Each descriptor is seven parameters, and they come first."""
-    one = "mov.b64 map, specialised_gemm_param_{}; cvta.param.u64 map, map; prefetch.tensormap [map];"
+    one = (
+        "mov.b64 map, specialised_gemm_param_{}; cvta.param.u64 map, map; prefetch.tensormap [map];"
+    )
     return "{ .reg .b64 map; " + " ".join([one.format(7 * at) for at in range(count)]) + " } // $0"
 
 
@@ -189,7 +191,14 @@ def _advance(plan: gl.constexpr, stage: gl.tensor, lap: gl.tensor) -> Any:
 
 
 @gluon.jit
-def _copy(plan: gl.constexpr, job: Job, ring: Ring, leading: tma.tensor_descriptor, trailing: tma.tensor_descriptor, rest: tma.tensor_descriptor) -> None:
+def _copy(
+    plan: gl.constexpr,
+    job: Job,
+    ring: Ring,
+    leading: tma.tensor_descriptor,
+    trailing: tma.tensor_descriptor,
+    rest: tma.tensor_descriptor,
+) -> None:
     side: gl.constexpr = plan.block_m + plan.block_n
     step_bytes: gl.constexpr = side * plan.block_k * leading.dtype.primitive_bitwidth // 8
     stage, lap = gl.to_tensor(0), gl.to_tensor(1)
@@ -227,7 +236,9 @@ def _zeros(plan: gl.constexpr, buffers: gl.shared_memory_descriptor) -> Any:
     """The sums for one part."""
     width: gl.constexpr = buffers.shape[2 if plan.trailing_along_k else 3]
     shape: gl.constexpr = [16, width, 256 // buffers.dtype.primitive_bitwidth]
-    return gl.zeros([plan.lines, width], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], shape))
+    return gl.zeros(
+        [plan.lines, width], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], shape)
+    )
 
 
 @gluon.jit
@@ -296,7 +307,13 @@ def _pass_turn(ring: Ring, next_group: gl.constexpr, now: gl.tensor) -> None:
 
 @gluon.jit
 def _issue(
-    plan: gl.constexpr, ring: Ring, stage: gl.tensor, lap: gl.tensor, member: gl.constexpr, sums: gl.tuple, adds: gl.tensor
+    plan: gl.constexpr,
+    ring: Ring,
+    stage: gl.tensor,
+    lap: gl.tensor,
+    member: gl.constexpr,
+    sums: gl.tuple,
+    adds: gl.tensor,
 ) -> Any:
     mbarrier.wait(ring.filled.index(stage), lap)
     x = _matrix(ring.leading.index(stage * plan.sharing + member), plan.leading_along_k)
@@ -307,7 +324,13 @@ def _issue(
 
 
 @gluon.jit
-def _product(plan: gl.constexpr, x: gl.shared_memory_descriptor, buffer: gl.shared_memory_descriptor, total: gl.tensor, adds: gl.tensor) -> Any:
+def _product(
+    plan: gl.constexpr,
+    x: gl.shared_memory_descriptor,
+    buffer: gl.shared_memory_descriptor,
+    total: gl.tensor,
+    adds: gl.tensor,
+) -> Any:
     y = _matrix(buffer, not plan.trailing_along_k)
     return hopper.warpgroup_mma(x, y, total, use_acc=adds, is_async=True)
 

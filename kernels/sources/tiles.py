@@ -85,7 +85,9 @@ def scatter(
 @triton.jit
 def let_next_start() -> None:
     """On Hopper, lets the launch that adds up this one's results get ready."""
-    tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)
+    tl.inline_asm_elementwise(
+        "griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1
+    )
 
 
 @triton.jit
