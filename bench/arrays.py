@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +13,8 @@ from numpy.typing import NDArray
 
 from tilecast.bench.dlpack import View, dlpack_view
 from tilecast.hardware_models.errors import InvalidInputError
-from tilecast.kernels.dtypes import DTYPES, numpy_dtype
-from tilecast.kernels.gemm import Gemm, operand_shapes, variant_of
+from tilecast.kernels.dtypes import numpy_dtype
+from tilecast.kernels.gemm import Gemm, element_of, operand_shapes, scale_shapes
 
 
 class DeviceArray(NamedTuple):
@@ -27,20 +28,32 @@ Operand = NDArray[Any] | DeviceArray
 
 
 def bind_operands(problem: Gemm, operands: Mapping[str, object]) -> dict[str, Operand]:
-    """Checks them all before anything is touched. Host arrays come back as 3-D numpy views."""
+    """Checks them all before anything is touched. Host arrays come back with a batch axis."""
     shapes = operand_shapes(problem)
     if missing := [name for name in shapes if operands.get(name) is None]:
         raise InvalidInputError(f"no array was given for {', '.join(missing)}; pass a=, b= and c=")
     bound = {name: _bind(problem, name, operands[name], shapes[name]) for name in shapes}
-    for name in "ab":
+    bound |= _bind_scales(problem, operands)
+    for name in bound.keys() - {"c"}:
         if _overlap(bound[name], bound["c"]):
             raise InvalidInputError(f"c shares memory with {name}; give c an array of its own")
     return bound
 
 
-def _bind(problem: Gemm, name: str, array: object, shape: tuple[int, int, int]) -> Operand:
-    view = _view(name, array)
-    dtype = DTYPES[variant_of(problem).dtype]
+def _bind_scales(problem: Gemm, operands: Mapping[str, object]) -> dict[str, Operand]:
+    """A number scales the whole operand, and one that is left out is 1."""
+    shapes, bound = scale_shapes(problem), {}
+    if not shapes and any(operands.get(name) is not None for name in ("scale_a", "scale_b")):
+        raise InvalidInputError(f"only fp8 has scales, and {problem} is not; use alpha")
+    for name, shape in shapes.items():
+        given = 1.0 if operands.get(name) is None else operands[name]
+        array = np.full(shape, given, np.float32) if isinstance(given, Real) else given
+        bound[name] = _bind(problem, name, array, shape)
+    return bound
+
+
+def _bind(problem: Gemm, name: str, array: object, shape: tuple[int, ...]) -> Operand:
+    view, dtype = _view(name, array), element_of(problem, name)
     if view.storage != dtype.storage:
         raise InvalidInputError(
             f"{name} holds {view.storage} and {problem} needs {dtype.storage}; "
@@ -60,7 +73,7 @@ def _bind(problem: Gemm, name: str, array: object, shape: tuple[int, int, int]) 
         raise InvalidInputError("c is a broadcast view whose elements overlap; give a real array")
     if not view.on_device:
         host = array if isinstance(array, np.ndarray) else _as_numpy(view, dtype.itemsize)
-        return np.asarray(host) if host.ndim == 3 else np.asarray(host)[np.newaxis]
+        return np.asarray(host) if host.ndim == len(shape) else np.asarray(host)[np.newaxis]
     if not _is_dense(view, dtype.itemsize):
         raise InvalidInputError(f"{name} is a strided view on the device; make it contiguous")
     return DeviceArray(view.address, math.prod(shape) * dtype.itemsize, view.owner)

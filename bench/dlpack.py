@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 # kDLCPU, kDLCUDAHost and kDLROCMHost.
 _HOST_DEVICE_TYPES = (1, 3, 11)
 _TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_FP8_NAMES = {
+    10: "float8_e4m3fn", 11: "float8_e4m3fnuz", 12: "float8_e5m2", 13: "float8_e5m2fnuz",
+}  # fmt: skip
 _READ_ONLY = 1
 
 
@@ -69,11 +72,12 @@ def dlpack_view(array: Any) -> View:
     else:
         tensor, read_only = _Tensor.from_address(pointer), False
     axes, itemsize = range(tensor.ndim), tensor.bits // 8
+    plain_name = f"{_TYPE_NAMES.get(tensor.code, 'type')}{tensor.bits}"
     return View(
         address=(tensor.data or 0) + tensor.byte_offset,
         shape=tuple(tensor.shape[axis] for axis in axes),
         strides=tuple(tensor.strides[axis] * itemsize for axis in axes) if tensor.strides else None,
-        storage=f"{_TYPE_NAMES.get(tensor.code, 'type')}{tensor.bits}",
+        storage=_FP8_NAMES.get(tensor.code, plain_name),
         on_device=tensor.device_type not in _HOST_DEVICE_TYPES,
         read_only=read_only,
         owner=capsule,

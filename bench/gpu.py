@@ -14,9 +14,9 @@ from tilecast.bench.driver import Driver, Enqueue, Start
 from tilecast.bench.failures import CandidateError, DeviceLostError, OutOfMemoryError, blaming
 from tilecast.hardware_models.errors import DeviceError
 from tilecast.kernels.candidate import Candidate
-from tilecast.kernels.dtypes import DTYPES, numpy_dtype
+from tilecast.kernels.dtypes import numpy_dtype
 from tilecast.kernels.family import Buffers
-from tilecast.kernels.gemm import Gemm, operand_shapes, variant_of
+from tilecast.kernels.gemm import Gemm, element_of, operand_shapes, scale_shapes
 from tilecast.kernels.launch import Launch, TritonKernel
 from tilecast.kernels.trial import Binary, Status
 
@@ -81,11 +81,12 @@ class Gpu:
             return self.buffer("workspace", size)
 
     def buffers(self, problem: Gemm, addresses: Mapping[str, int], workspace_bytes: int) -> Buffers:
-        storage = DTYPES[variant_of(problem).dtype].storage
-        shapes = operand_shapes(problem)
-        a, b, c = (DeviceBuffer(addresses[name], shapes[name], storage) for name in "abc")
+        arrays = {
+            name: DeviceBuffer(addresses[name], shape, element_of(problem, name).storage)
+            for name, shape in (operand_shapes(problem) | scale_shapes(problem)).items()
+        }
         workspace = DeviceBuffer(addresses["workspace"], (workspace_bytes,), "uint8")
-        return Buffers(a, b, c, workspace, self.driver.stream)
+        return Buffers(workspace=workspace, stream=self.driver.stream, **arrays)
 
     def steps(self, launches: Iterable[Launch]) -> list[Start]:
         return [self.driver.launcher(self.functions[each.kernel], each) for each in launches]

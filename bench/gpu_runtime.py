@@ -89,6 +89,8 @@ class GpuRuntime(Builder):
         """Builds one of tilecast's own Triton kernels. It neither allocates nor waits."""
         family, config = candidate.family, candidate.config
         assert isinstance(family, TritonFamily)
+        # Or a run of single kernels would count as one large batch, and start a process pool.
+        self._compilers.triton.begin_batch()
         with blaming(candidate, Status.COMPILE_FAILED, "its build"):
             launches = family.launches(config, problem, self.hardware, bias)
             self._tools().triton(launches)

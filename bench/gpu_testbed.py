@@ -15,11 +15,12 @@ from tilecast.bench.gpu import Gpu
 from tilecast.hardware_models.errors import DeviceError
 from tilecast.kernels import testbed_launches
 from tilecast.kernels.candidate import Candidate
-from tilecast.kernels.dtypes import DTYPES, numpy_dtype
+from tilecast.kernels.dtypes import numpy_dtype
 from tilecast.kernels.family import Call, Family, overrides
 from tilecast.kernels.family_checks import expected_result
-from tilecast.kernels.gemm import Gemm, operand_shapes, operand_sizes, variant_of
+from tilecast.kernels.gemm import Gemm, element_of, operand_shapes, scale_shapes
 from tilecast.kernels.launch import TritonKernel
+from tilecast.kernels.reference import with_scales
 from tilecast.kernels.trial import Status
 
 _WAITS = Failure(Status.RUN_FAILED, "its launch waits for the device, so it cannot be timed")
@@ -27,18 +28,18 @@ _ONLY_ONCE = " on its second launch; it must use buffers.stream, and not write t
 
 
 def buffer_bytes(problem: Gemm) -> dict[str, int]:
-    sizes, itemsize = operand_sizes(problem), variant_of(problem).itemsize
-    operands = {name: size * itemsize for name, size in sizes.items()}
+    sizes = testbed_launches.input_sizes(problem)
+    operands = {name: size * element_of(problem, name).itemsize for name, size in sizes.items()}
     return operands | {"expected": 4 * sizes["c"], "count": 8}
 
 
 def testbed_kernels(problem: Gemm) -> list[TritonKernel]:
     launches = (
         testbed_launches.reference(problem),
-        testbed_launches.fill(problem, "a"),
+        *testbed_launches.fill_all(problem),
         testbed_launches.count_wrong(problem),
     )
-    return [launch.kernel for launch in launches]
+    return list(dict.fromkeys(launch.kernel for launch in launches))
 
 
 class GpuTestbed:
@@ -47,7 +48,7 @@ class GpuTestbed:
         addresses = {name: gpu.buffer(name, size) for name, size in buffer_bytes(problem).items()}
         self._addresses = addresses | {"workspace": 0}
         timer.allocate()
-        self._fill = gpu.bind([testbed_launches.fill(problem, name) for name in "abc"], addresses)
+        self._fill = gpu.bind(testbed_launches.fill_all(problem), addresses)
         # Where C is not an input it is poisoned, so that an element left unwritten shows.
         reset = testbed_launches.fill(problem, "c", 1.0 if problem.beta else math.nan)
         self._reset = gpu.bind([reset], addresses)
@@ -138,11 +139,15 @@ class GpuTestbed:
         if self._reference is not None:
             self._fill()
         if wanted:
-            dtype = numpy_dtype(DTYPES[variant_of(problem).dtype].storage)
-            arrays = {name: np.empty(s, dtype) for name, s in operand_shapes(problem).items()}
+            shapes = operand_shapes(problem) | scale_shapes(problem)
+            arrays = {
+                name: np.empty(shape, numpy_dtype(element_of(problem, name).storage))
+                for name, shape in shapes.items()
+            }
             for name, array in arrays.items():
                 gpu.driver.copy(array.ctypes.data, addresses[name], array.nbytes)
-            result = expected_result(family, problem, *arrays.values()).astype(np.float32, "C")
+            operands = with_scales(problem, **arrays)
+            result = expected_result(family, problem, *operands).astype(np.float32, "C")
             gpu.driver.copy(addresses["expected"], result.ctypes.data, result.nbytes)
         else:
             gpu.bind([testbed_launches.reference(problem)], addresses)()

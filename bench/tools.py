@@ -69,5 +69,5 @@ class Tools:
     def _bind(self, launches: Sequence[Launch], buffers: Buffers) -> Call:
         if self._gpu is None:
             raise UnavailableError(f"{self.hardware.name} is no GPU that is present")
-        names = ("a", "b", "c", "workspace")
-        return self._gpu.bind(launches, {name: getattr(buffers, name).address for name in names})
+        arrays = {name: each for name, each in buffers._asdict().items() if name != "stream"}
+        return self._gpu.bind(launches, {n: each.address for n, each in arrays.items() if each})

@@ -13,11 +13,11 @@ from tilecast.kernels.gemm import Gemm
 
 
 def bind_tensors(family: Family, kernel: Any, problem: Gemm, buffers: Buffers) -> Call:
-    a, b, c, workspace = map(_tensor, buffers[:4])
-    tensors = Buffers(a, b, c, workspace, buffers.stream)
+    arrays = {n: x for n, x in buffers._asdict().items() if n != "stream" and x is not None}
+    tensors = buffers._replace(**{name: _tensor(array) for name, array in arrays.items()})
     if isinstance(buffers.c, np.ndarray):
         return family.bind(kernel, problem, tensors)
-    stream = torch.cuda.ExternalStream(buffers.stream, c.device)
+    stream = torch.cuda.ExternalStream(buffers.stream, tensors.c.device)
     with torch.cuda.stream(stream):
         call = family.bind(kernel, problem, tensors)
 
@@ -29,10 +29,10 @@ def bind_tensors(family: Family, kernel: Any, problem: Gemm, buffers: Buffers) -
 
 
 def _tensor(buffer: Any) -> Any:
-    """Neither numpy's protocols nor CUDA's have bf16, so it crosses as int16."""
-    is_bf16 = buffer.dtype.name == "bfloat16"
-    plain = buffer.view(np.dtype(np.int16)) if is_bf16 else buffer
+    """Neither numpy's protocols nor CUDA's have bf16 or fp8, so those cross as integers."""
+    is_foreign = buffer.dtype.name.startswith(("bfloat16", "float8"))
+    plain = buffer.view(np.dtype(f"i{buffer.dtype.itemsize}")) if is_foreign else buffer
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         tensor = torch.as_tensor(plain, device=None if isinstance(plain, np.ndarray) else "cuda")
-    return tensor.view(torch.bfloat16) if is_bf16 else tensor
+    return tensor.view(getattr(torch, buffer.dtype.name)) if is_foreign else tensor

@@ -26,7 +26,7 @@ class Buffers(NamedTuple):
     """The operands as the layout stores them, batch first, and the workspace as bytes.
 
     They are numpy arrays on the CPU. On a GPU they have `address`, `shape`, `dtype` and
-    `__cuda_array_interface__`, and all work must go to `stream`.
+    `__cuda_array_interface__`, and all work must go to `stream`. Only fp8 has the scales.
     """
 
     a: Any
@@ -34,6 +34,8 @@ class Buffers(NamedTuple):
     c: Any
     workspace: Any
     stream: int = 0
+    scale_a: Any = None
+    scale_b: Any = None
 
 
 class Toolchain(Protocol):
@@ -105,7 +107,10 @@ class Family:
         return partial(self.launch, kernel, problem, buffers)
 
     def reference(self, problem: Gemm, a: Array, b: Array, c: Array) -> Array:
-        """The right C, from numpy arrays shaped as in `Buffers`. `c` is the old one."""
+        """The right C, from numpy arrays shaped as in `Buffers`. `c` is the old one.
+
+        Any scales are already multiplied into `a` and `b`.
+        """
         from tilecast.kernels.reference import reference_result
 
         return reference_result(problem, a, b, c)

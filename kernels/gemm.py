@@ -9,7 +9,7 @@ from numbers import Integral, Real
 from typing import Any, ClassVar, NamedTuple
 
 from tilecast.hardware_models.errors import InvalidInputError
-from tilecast.kernels.dtypes import DTYPES, dtype_name
+from tilecast.kernels.dtypes import DTYPES, Dtype, dtype_name
 
 LAYOUTS = ("NN", "NT", "TN", "TT")
 # No device holds an operand this large, and the model's arithmetic is safe up to it.
@@ -71,7 +71,8 @@ class Gemm:
 
     The letters of `layout` are for A and B, and T means stored transposed: the default,
     `NT`, stores B as `[N,K]`, like a linear layer's weight. With no `dtype`, the device's
-    default applies: bf16 on a GPU and fp32 on the CPU.
+    default applies: bf16 on a GPU and fp32 on the CPU. With an fp8 `dtype`, C is bf16, and each
+    row of A and each column of B has a scale.
     """
 
     m: int
@@ -198,6 +199,20 @@ def operand_shapes(problem: Gemm) -> dict[str, tuple[int, int, int]]:
         "b": (batch, n, k) if problem.layout[1] == "T" else (batch, k, n),
         "c": (batch, m, n),
     }
+
+
+def scale_shapes(problem: Gemm) -> dict[str, tuple[int, int]]:
+    """An fp8 product has an fp32 scale for each row of A and each column of B."""
+    if not variant_of(problem).is_scaled:
+        return {}
+    return {"scale_a": (problem.batch, problem.m), "scale_b": (problem.batch, problem.n)}
+
+
+def element_of(problem: Gemm, operand: str) -> Dtype:
+    """The type of `a`, `b`, `c`, `scale_a` or `scale_b`."""
+    variant = variant_of(problem)
+    names = {"a": variant.dtype, "b": variant.dtype, "c": variant.output_dtype}
+    return DTYPES[names.get(operand, "fp32")]
 
 
 def operand_sizes(problem: Gemm) -> dict[str, int]:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilecast.kernels.dtypes import DTYPES
-from tilecast.kernels.gemm import Gemm, variant_of
+from tilecast.kernels.gemm import Gemm, element_of, variant_of
 
 Array = NDArray[Any]
 
@@ -38,7 +38,7 @@ class Tolerance(NamedTuple):
 def tolerance_for(problem: Gemm, factor: float = 1.0) -> Tolerance:
     """For operands drawn uniformly from [-1, 1)."""
     name = variant_of(problem).dtype
-    dtype = DTYPES[name]
+    dtype, output = DTYPES[name], element_of(problem, "c")
     typical_sum = abs(problem.alpha) * _PRODUCT_DEVIATION * math.sqrt(problem.k)
     # Rounded additions err like a random walk. Matrix units truncate theirs, once for each
     # eight products or more, and those errors all lean one way.
@@ -46,7 +46,7 @@ def tolerance_for(problem: Gemm, factor: float = 1.0) -> Tolerance:
     # However long the sum, a kernel that leaves it out must fail.
     absolute = typical_sum * min(_DEVIATIONS * (additions + dtype.truncation), 0.5)
     absolute += 4 * _FP32_ROUNDING * abs(problem.beta) + _SMALLEST_STEP.get(name, 2.0**-126)
-    return Tolerance(factor * absolute, factor * 2 * dtype.rounding, dtype.largest)
+    return Tolerance(factor * absolute, factor * 2 * output.rounding, output.largest)
 
 
 def logical_operands(problem: Gemm, a: Array, b: Array) -> tuple[Array, Array]:
@@ -56,6 +56,18 @@ def logical_operands(problem: Gemm, a: Array, b: Array) -> tuple[Array, Array]:
         a.swapaxes(-1, -2) if variant.a_transposed else a,
         b.swapaxes(-1, -2) if variant.b_transposed else b,
     )
+
+
+def with_scales(
+    problem: Gemm, a: Array, b: Array, c: Array, **scales: Array
+) -> tuple[Array, Array, Array]:
+    """The operands as they are stored, with any scales multiplied in."""
+    if scales:
+        a, b = a.astype(np.float64), b.astype(np.float64)
+        left, right = logical_operands(problem, a, b)
+        left *= scales["scale_a"][:, :, None]
+        right *= scales["scale_b"][:, None, :]
+    return a, b, c
 
 
 def reference_result(problem: Gemm, a: Array, b: Array, c: Array) -> Array:

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.hardware_models.hardware import Hardware
-from tilecast.kernels.dtypes import DTYPES
-from tilecast.kernels.gemm import Gemm, variant_of
+from tilecast.kernels.gemm import Gemm, element_of, variant_of
 from tilecast.kernels.launch import Arguments, Launch, Passed, launch_of, number
 from tilecast.kernels.specialised_space import GROUP_WARPS, Block
 from tilecast.kernels.tiling import tile_count
@@ -69,8 +68,7 @@ def specialised_launches(
 
 
 def _swizzled(problem: Gemm, name: str, tile: tuple[int, ...]) -> Passed:
-    variant = variant_of(problem)
-    size = DTYPES[variant.output_dtype if name == "c" else variant.dtype].itemsize
+    size = element_of(problem, name).itemsize
     run = min(tile[1] * size, _WIDEST_SWIZZLE)
     swizzle = run if run >= _NARROWEST_SWIZZLE else 0
     return descriptor(problem, name, tile, f",NVMMASharedLayout({swizzle}, {8 * size}, 3)")

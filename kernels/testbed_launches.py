@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 
-from tilecast.kernels.dtypes import DTYPES
-from tilecast.kernels.gemm import Gemm, operand_sizes, operand_strides, variant_of
+from tilecast.kernels.gemm import Gemm, element_of, operand_sizes, operand_strides, scale_shapes
 from tilecast.kernels.launch import Launch, TritonKernel, pointer, scalars
 from tilecast.kernels.reference import tolerance_for
 from tilecast.kernels.tiling import ceil_div, tile_count
@@ -15,50 +14,63 @@ _BLOCK = 1024
 _REFERENCE_SIDE, _REFERENCE_DEPTH = 64, 16
 
 
+def input_sizes(problem: Gemm) -> dict[str, int]:
+    """In elements: the operands and any scales."""
+    scales = {name: math.prod(shape) for name, shape in scale_shapes(problem).items()}
+    return operand_sizes(problem) | scales
+
+
+def fill_all(problem: Gemm) -> list[Launch]:
+    return [fill(problem, name) for name in input_sizes(problem)]
+
+
 def fill(problem: Gemm, operand: str, scale: float = 1.0) -> Launch:
     """Each operand gets its own noise, the same every time. A scale of NaN poisons it."""
-    return _fill(problem, operand, operand_sizes(problem)[operand], scale)
+    return _fill(operand, _element(problem, operand), input_sizes(problem)[operand], scale)
 
 
 def poison_workspace(problem: Gemm, size_bytes: int) -> list[Launch]:
     """Two 16-bit NaNs side by side are an fp32 one too."""
-    size = size_bytes // variant_of(problem).itemsize
-    return [_fill(problem, "workspace", size, math.nan)] if size else []
+    size = size_bytes // element_of(problem, "c").itemsize
+    return [_fill("workspace", _element(problem, "c"), size, math.nan)] if size else []
 
 
-def _fill(problem: Gemm, buffer: str, size: int, scale: float) -> Launch:
+def _fill(buffer: str, element: str, size: int, scale: float) -> Launch:
     parameters = (
-        pointer("out", _element(problem)),
+        pointer("out", element),
         *scalars("i64", "size", "seed"),
         *scalars("fp32", "scale"),
     )
     kernel = TritonKernel("testbed", "fill", parameters, (("block", _BLOCK),))
-    seed = 1000 * ord(buffer[0])
+    seed = 1000 * sum(buffer.encode())
     return Launch(kernel, (ceil_div(size, _BLOCK), 1), (buffer, size, seed, scale))
 
 
 def reference(problem: Gemm) -> Launch:
+    scales = list(scale_shapes(problem))
     parameters = (
-        *(pointer(name, _element(problem)) for name in "abc"),
+        *(pointer(name, _element(problem, name)) for name in "abc"),
         pointer("out", "fp32"),
         *scalars("i64", "m", "n", "k"),
         *scalars("fp32", "alpha", "beta"),
         *scalars("i64", "a_row", "a_depth", "b_column", "b_depth"),
+        *(pointer(name, "fp32") for name in scales),
     )
     constants = (("side", _REFERENCE_SIDE), ("depth", _REFERENCE_DEPTH))
+    absent = () if scales else (("scale_a", None), ("scale_b", None))
     p = problem
     tiles = tile_count(p, _REFERENCE_SIDE, _REFERENCE_SIDE)
     return Launch(
-        TritonKernel("testbed", "reference_gemm", parameters, constants, num_warps=8),
+        TritonKernel("testbed", "reference_gemm", parameters, constants + absent, num_warps=8),
         (tiles, 1),
-        ("a", "b", "c", "expected", p.m, p.n, p.k, p.alpha, p.beta, *operand_strides(p)),
+        ("a", "b", "c", "expected", p.m, p.n, p.k, p.alpha, p.beta, *operand_strides(p), *scales),
     )
 
 
 def count_wrong(problem: Gemm, tolerance: float = 1.0) -> Launch:
     size = operand_sizes(problem)["c"]
     parameters = (
-        pointer("got", _element(problem)),
+        pointer("got", _element(problem, "c")),
         pointer("expected", "fp32"),
         pointer("count", "i64"),
         *scalars("i64", "size"),
@@ -81,5 +93,5 @@ def gate(patience: int, vendor: str) -> Launch:
     return Launch(kernel, (1, 1), ("flag", patience))
 
 
-def _element(problem: Gemm) -> str:
-    return DTYPES[variant_of(problem).dtype].triton_name
+def _element(problem: Gemm, operand: str) -> str:
+    return element_of(problem, operand).triton_name

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.amd_space import OPTIONS as AMD_OPTIONS
-from tilecast.kernels.dtypes import DTYPES
-from tilecast.kernels.gemm import Gemm, operand_shapes, operand_sizes, variant_of
+from tilecast.kernels.gemm import Gemm, element_of, operand_shapes, operand_sizes, variant_of
 from tilecast.kernels.launch import (
     Arguments,
     Constant,
@@ -32,17 +31,14 @@ def is_wide(problem: Gemm) -> bool:
 
 def operands(problem: Gemm, splits: int = 1) -> dict[str, Passed]:
     """With splits, the kernel's C is the workspace."""
-    variant = variant_of(problem)
-    element, output = (DTYPES[each].triton_name for each in (variant.dtype, variant.output_dtype))
+    element, output = (element_of(problem, name).triton_name for name in "ac")
     c = buffer("c", output) if splits == 1 else buffer("workspace", "fp32")
     return {"a": buffer("a", element), "b": buffer("b", element), "c": c}
 
 
 def descriptor(problem: Gemm, name: str, tile: tuple[int, ...], layout: str = "") -> Passed:
     """An operand for the copy engine, which cuts each batch entry into such tiles."""
-    variant = variant_of(problem)
-    element = DTYPES[variant.output_dtype if name == "c" else variant.dtype].triton_name
-    kind = f"tensordesc<{element}{[1, *tile]}{layout}>"
+    kind = f"tensordesc<{element_of(problem, name).triton_name}{[1, *tile]}{layout}>"
     return Passed(Tiles(name, operand_shapes(problem)[name]), kind)
 
 
@@ -63,7 +59,7 @@ def factors(problem: Gemm) -> dict[str, Passed]:
 def vectors(problem: Gemm, bias: bool) -> dict[str, Passed | None]:
     variant = variant_of(problem)
     scales = {n: buffer(n, "fp32") if variant.is_scaled else None for n in ("scale_a", "scale_b")}
-    output = DTYPES[variant.output_dtype].triton_name
+    output = element_of(problem, "c").triton_name
     return scales | {"bias": buffer("bias", output) if bias else None}
 
 
@@ -104,7 +100,7 @@ def tiled_launches(
 
 def _sum_splits(problem: Gemm, splits: int) -> Launch:
     size = operand_sizes(problem)["c"]
-    arguments = {
+    arguments: Arguments = {
         "partials": buffer("workspace", "fp32"),
         "c": operands(problem)["c"],
         "size": number(size, "i32", variant_of(problem).align_n),
@@ -118,7 +114,7 @@ def _sum_splits(problem: Gemm, splits: int) -> Launch:
 
 def sum_planes(problem: Gemm, splits: int, hardware: Hardware) -> Launch:
     size = operand_sizes(problem)["c"]
-    arguments = {
+    arguments: Arguments = {
         "partials": buffer("workspace", "fp32"),
         "c": operands(problem)["c"],
         "size": number(size, "i32", variant_of(problem).align_n),

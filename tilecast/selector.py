@@ -191,18 +191,21 @@ class Selector(Lookup):
         a: object = None,
         b: object = None,
         c: Any = None,
+        scale_a: object = None,
+        scale_b: object = None,
         only: Patterns | None = None,
         workspace_limit: int | str | None = None,
     ) -> Any:
         """Computes into `c` with the stored or predicted best kernel, and returns `c` when done.
 
-        Operands are numpy, DLPack or device arrays, shaped as `layout` stores them.
+        Operands are numpy, DLPack or device arrays, shaped as `layout` stores them. For fp8,
+        each scale is a number, or an fp32 array with one for each row of A or column of B.
         """
         from tilecast.running import run_first
 
         problem, scope = self._gemm(problem), self._scope(only, workspace_limit)
-        operands, preferences = {"a": a, "b": b, "c": c}, self._preferences(problem, scope)
-        tuner = self._device()
+        operands = {"a": a, "b": b, "c": c, "scale_a": scale_a, "scale_b": scale_b}
+        preferences, tuner = self._preferences(problem, scope), self._device()
         attempt = partial(tuner.runtime.run, problem, operands=operands)
         with self._device_lock:
             run_first(tuner, preferences, problem, attempt, scope, self._forget_answers)

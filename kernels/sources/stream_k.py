@@ -34,7 +34,7 @@ def stream_k_gemm(
         let_next_start()
     program, programs, steps = tl.program_id(0), tl.num_programs(0), tl.cdiv(k, block_k)
     shared_tiles = tl.cdiv(m, block_m) * tl.cdiv(n, block_n) * batch - whole_tiles
-    begin = program * share
+    begin = tl.minimum(program * share, shared_tiles * steps)
     end = tl.minimum(begin + share, shared_tiles * steps)
     down, across = tl.arange(0, block_m)[:, None], tl.arange(0, block_n)[None, :]
 

@@ -23,7 +23,7 @@ def reference_gemm(
     a: tl.tensor, b: tl.tensor, c: tl.tensor, out: tl.tensor,
     m: tl.tensor, n: tl.tensor, k: tl.tensor, alpha: tl.tensor, beta: tl.tensor,
     a_row: tl.tensor, a_depth: tl.tensor, b_column: tl.tensor, b_depth: tl.tensor,
-    side: tl.constexpr, depth: tl.constexpr,
+    scale_a: tl.tensor, scale_b: tl.tensor, side: tl.constexpr, depth: tl.constexpr,
 ) -> None:  # fmt: skip
     """Plain fp32 arithmetic over explicit strides: it shares no indexing with any candidate."""
     program = tl.program_id(0).to(tl.int64)
@@ -41,6 +41,9 @@ def reference_gemm(
         y = tl.load(b + at[:, None] * b_depth, mask=(columns < n) & (at[:, None] < k), other=0.0)
         total = tl.dot(x.to(tl.float32), y.to(tl.float32), total, input_precision="ieee")
 
+    if scale_a is not None:
+        total *= tl.load(scale_a + entry * m + rows, mask=rows < m)
+        total *= tl.load(scale_b + entry * n + columns, mask=columns < n)
     place = (entry * m + rows) * n + columns
     inside = (rows < m) & (columns < n)
     before = tl.load(c + place, mask=inside).to(tl.float32)

@@ -58,8 +58,6 @@ class Device:
     def launcher(self, problem: Gemm, candidate: Candidate, bias: bool) -> Launcher | CpuLauncher:
         runtime = self.selector._device().runtime
         if isinstance(runtime, GpuRuntime):
-            # Or a run of single kernels would count as one large batch, and start a process pool.
-            runtime._compilers.triton.begin_batch()
             return runtime.launcher(problem, candidate, bias)
         assert isinstance(runtime, CpuRuntime)
         return CpuLauncher(runtime, problem, candidate)
