@@ -9,7 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 VENDOR.tolerance=1.0
 V=Candidate(VENDOR,())
 h=load_hardware('h100')
-def new(p): return [c for c in candidates_for(h,variant_of(p)) if c.family in FAMILIES[2:6]]
+import functools
+def new(p): return _new(variant_of(p))
+@functools.cache
+def _new(v):
+    l=[c for c in candidates_for(h,v) if c.family in FAMILIES[2:6]]
+    return l+[Candidate(c.family,(*c.values[:4],4,*c.values[5:])) for c in l if c.family==FAMILIES[5] and c.values[4]>=6 and c.values[0]+c.values[1]<=192 and c.values[5]==1]
 def sensible(c,p):
     k=c.config; bm,bn,sp=k['block_m'],k['block_n'],k.get('split_k',1)
     tiles=-(-p.m//bm)*-(-p.n//bn); steps=-(-p.k//k['block_k'])
@@ -24,15 +29,19 @@ def main():
     tiled=Selector('h100',candidates=[c for c in candidates_for(h,variant_of(Gemm(8,8,8,'bf16'))) if c.kernel=='triton_tiled'])
     shapes=list(itertools.islice(layer_problems(1),400))
     tops={p:[s.candidate for s in tiled.find_top_solutions(p,5)] for p in shapes[:260]}
-    p=Gemm(700,1096,8200,'bf16'); allc=new(p)+list({c for v in tops.values() for c in v})
+    p=Gemm(700,1096,8200,'bf16'); some=[c for c in new(p) if c.family==FAMILIES[5]][::37]
+    rt.build(p,some,to_test=True); faulthandler.dump_traceback_later(5,exit=True)
+    tr=timed(rt,p,some); print('smoke',len(tr),len(some),time.time()-t0); faulthandler.cancel_dump_traceback_later()
+    if len(tr)<len(some)//2: return
+    allc=new(p)+list({c for v in tops.values() for c in v})
     rt.build(p,allc+[V],to_test=True); print('built',len(allc),time.time()-t0)
-    faulthandler.dump_traceback_later(20,exit=True)
+    faulthandler.dump_traceback_later(12,exit=True)
     tr=timed(rt,p,allc+[V]); print('ok',len(tr),time.time()-t0)
     good={t.candidate for t in tr}|{V}
     table=SweepTable(Path(os.environ['OUT'])/'explore.csv.gz',[*families_for(h),VENDOR],sel._device().records.provenance)
     t1=time.time(); n=0
     for p in tops:
-        faulthandler.dump_traceback_later(20,exit=True)
+        faulthandler.dump_traceback_later(12,exit=True)
         if time.time()-t1>float(sys.argv[1]): break
         table.add(p,timed(rt,p,[c for c in new(p) if c in good and sensible(c,p)]+tops[p]+[V])); n+=1
     print('swept',n,time.time()-t0)
@@ -45,4 +54,4 @@ def main():
         jobs.append((p,cs+[V]))
     for p,cs in jobs:
         tr=timed(rt,p,cs); print(p,len(tr),'of',len(cs),min(t.time_us for t in tr),tr[-1].id,tr[-1].time_us,round(time.time()-t0))
-if __name__=='__main__': main()
+if __name__=='__main__': main(); os._exit(0)

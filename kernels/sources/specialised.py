@@ -287,16 +287,19 @@ def _sums(
                 sums = (sums[0] + landed[0], sums[1] + landed[1])
             stage, lap = _advance(plan, stage, lap)
     else:
-        before = stage
         for step in range(steps):
             sums = _landed(_issue(plan, ring, stage, lap, member, sums, step > 0), len(sums))
-            mbarrier.arrive(ring.emptied.index(before), pred=step > 0)
-            before = stage
+            _release_last(plan, ring, stage, step > 0)
             stage, lap = _advance(plan, stage, lap)
         _pass_turn(ring, next_group, True)
         sums = _landed(sums, 0)
-        mbarrier.arrive(ring.emptied.index(before))
+        _release_last(plan, ring, stage, True)
     return sums
+
+
+@gluon.jit
+def _release_last(plan: gl.constexpr, ring: Ring, stage: gl.tensor, now: gl.tensor) -> None:
+    mbarrier.arrive(ring.emptied.index(gl.where(stage == 0, plan.stages, stage) - 1), pred=now)
 
 
 @gluon.jit
