@@ -31,6 +31,7 @@ class ReplayRuntime:
         device, units = f"replay of {hardware.name}", hardware.limits.compute_units
         self.setup = Setup(device, units, "none", f"table {digest}")
         self._timings = timings
+        self.families = {candidate.family for times in timings.values() for candidate in times}
 
     def build(
         self,

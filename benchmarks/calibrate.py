@@ -1,28 +1,38 @@
 """Refits the analytical model's constants for rank, and prints them. Needs scipy.
 
-python -m benchmarks.calibrate
+python -m benchmarks.calibrate [tiled | families]
+
+The first stage fits the tiled kernel and the memory system. The second holds those still, and
+fits the other families.
 """
 
 from __future__ import annotations
 
 import argparse
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from types import ModuleType
 
 import numpy as np
 from scipy.optimize import minimize
 
 from benchmarks.tables import Table, split
 from tilecast import load_hardware
-from tilecast.kernels import tiled_profile
+from tilecast.kernels import portable_profile, specialised_profile, tiled_profile
 from tilecast.kernels.gemm import variant_of
 from tilecast.kernels.tiled_family import tiling_of
 from tilecast.predictor import coefficients as memory
 from tilecast.predictor.analytical import Sizes, cost, sizes_of
+from tilecast.predictor.measurements import in_order
 
 H100 = load_hardware("h100")
 # Keeps a constant that the data says little about near its present value.
 _PULL_TO_START = 3e-4
+_FAMILY_WEIGHT = 0.25
+STAGES = {
+    "tiled": ((tiled_profile, memory), ("gemm_h100", "varied_h100")),
+    "families": ((specialised_profile, portable_profile), ("wide_h100",)),
+}
 
 
 class Rows:
@@ -30,7 +40,7 @@ class Rows:
 
     def __init__(self, table: Table) -> None:
         self.variant = variant_of(next(iter(table)))
-        self.candidates = list(dict.fromkeys(c for times in table.values() for c in times))
+        self.candidates = in_order({c for times in table.values() for c in times})
         place = {candidate: row for row, candidate in enumerate(self.candidates)}
         counts = [len(times) for times in table.values()]
         self.starts = np.cumsum([0, *counts[:-1]])
@@ -71,6 +81,14 @@ def by_variant(table: Table) -> list[Rows]:
     return [Rows(group) for group in groups.values()]
 
 
+def by_family(table: Table) -> list[Table]:
+    parts: dict[str, Table] = defaultdict(lambda: defaultdict(dict))
+    for problem, times in table.items():
+        for candidate, time in times.items():
+            parts[candidate.kernel][problem][candidate] = time
+    return list(parts.values())
+
+
 def flatten(constants: tuple) -> Iterator[tuple[str, float]]:
     for name, each in constants._asdict().items():
         yield from flatten(each) if isinstance(each, tuple) else [(name, each)]
@@ -81,37 +99,40 @@ def rebuild(like: tuple, values: Iterator[float]) -> tuple:
     return type(like)(*fields)
 
 
-def adopt(values: list[float]) -> None:
+def adopt(modules: Sequence[ModuleType], values: list[float]) -> None:
     remaining = iter(values)
-    tiled_profile.CONSTANTS = rebuild(tiled_profile.CONSTANTS, remaining)
-    memory.CONSTANTS = rebuild(memory.CONSTANTS, remaining)
+    for module in modules:
+        module.CONSTANTS = rebuild(module.CONSTANTS, remaining)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stage", choices=STAGES, nargs="?", default="tiled")
     parser.add_argument("--iterations", type=int, default=30)
-    iterations = parser.parse_args().iterations
-    tables = [by_variant(split(name)[0]) for name in ("gemm_h100", "varied_h100")]
-    present = [*flatten(tiled_profile.CONSTANTS), *flatten(memory.CONSTANTS)]
+    arguments = parser.parse_args()
+    modules, names = STAGES[arguments.stage]
+    whole = [split(name)[0] for name in names]
+    # A family that seldom wins would be fitted to nothing, so each is also ranked on its own.
+    parts = [] if arguments.stage == "tiled" else by_family(whole[0])
+    tables = [by_variant(table) for table in (*whole, *parts)]
+    weights = [1.0] * len(whole) + [_FAMILY_WEIGHT] * len(parts)
+    present = [each for module in modules for each in flatten(module.CONSTANTS)]
     start = np.log([value for _, value in present])
-    # No share may pass one, and the first, a warp group's of the peak, is one by definition.
-    bounds = [(0, 0), *((None, 0 if name.endswith("share") else None) for name, _ in present[1:])]
+    bounds = [(None, 0 if name.endswith("share") else None) for name, _ in present]
+    if arguments.stage == "tiled":
+        # The first, a warp group's share of the peak, is one by definition.
+        bounds[0] = (0, 0)
 
     def loss(logs: np.ndarray) -> float:
-        adopt(np.exp(logs).tolist())
+        adopt(modules, np.exp(logs).tolist())
         means = [np.concatenate([rows.losses() for rows in table]).mean() for table in tables]
-        return np.mean(means) + _PULL_TO_START * np.square(logs - start).sum()
+        return np.average(means, weights=weights) + _PULL_TO_START * np.square(logs - start).sum()
 
-    options = {"maxiter": iterations, "eps": 1e-2}
+    options = {"maxiter": arguments.iterations, "eps": 1e-2}
     before = loss(start)
     fitted = minimize(loss, start, method="L-BFGS-B", bounds=bounds, options=options)
-    adopt([float(f"{value:.2g}") for value in np.exp(fitted.x)])
-    print(
-        f"loss {before:.4f} -> {fitted.fun:.4f}",
-        tiled_profile.CONSTANTS,
-        memory.CONSTANTS,
-        sep="\n",
-    )
+    adopt(modules, [float(f"{value:.2g}") for value in np.exp(fitted.x)])
+    print(f"loss {before:.4f} -> {fitted.fun:.4f}", *(each.CONSTANTS for each in modules), sep="\n")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ Table = dict[Gemm, dict[Candidate, float]]
 _HELD_OUT = {
     "gemm_h100": slice(1, None, 2),
     "gemm_h200": slice(1, None, 2),
+    "wide_h100": slice(0, None, 3),
     "varied_h100": slice(0, None, 3),
 }
 

@@ -93,7 +93,9 @@ def amd_tiling(block: AmdBlock, hardware: Hardware, variant: Variant) -> Tiling:
         by_access = CONSTANTS.access_cycles / (access_bytes * lanes)
         return size * np.maximum(1 / speeds.load_bytes_per_cycle, by_access)
 
-    stored = np.where(t.split_k > 1, PARTIAL_SUM_BYTES, size * (1 + variant.reads_c))
+    stored = np.where(
+        t.split_k > 1, PARTIAL_SUM_BYTES, variant.output_itemsize * (1 + variant.reads_c)
+    )
     sums = t.block_m * t.block_n * block.wave_splits / threads
     return t._replace(
         math_cycles=math_cycles,

@@ -28,8 +28,7 @@ class Condition(NamedTuple):
 
     def reason(self, row: int) -> str | None:
         """Why it fails for one candidate, if it does."""
-        need = int(self.need[row])
-        limit = int(self.limit[row] if np.ndim(self.limit) else self.limit)
+        need, limit = (int(x[row] if np.ndim(x) else x) for x in (self.need, self.limit))
         return self.complaint.format(need=need, limit=limit) if need > limit else None
 
 
@@ -61,6 +60,7 @@ def problem_conditions(tiling: Tiling, problem: Gemm) -> list[Condition]:
         Condition("least_m", tiling.least_m, problem.m, too_small.format("M")),
         Condition("least_n", tiling.least_n, problem.n, too_small.format("N")),
         Condition("least_k", tiling.least_k, problem.k, too_small.format("K")),
+        Condition("most_m", problem.m, tiling.most_m, "takes an M of at most {limit:,} here"),
         Condition(
             "split_k",
             tiling.split_k,

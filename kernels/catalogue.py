@@ -69,6 +69,14 @@ def whole_catalogue(hardware: Hardware) -> list[Candidate]:
     return sorted(found, key=lambda candidate: (FAMILIES.index(candidate.family), candidate.values))
 
 
+def has_counts(candidate: Candidate) -> bool:
+    """Whether the knobs of one of ours, as read from a file, can be computed with."""
+    return all(
+        type(value) is int and (0 < value < 10**15 or value in legal)
+        for value, legal in zip(candidate.values, candidate.family.knobs.values(), strict=True)
+    )
+
+
 def candidate_from(
     kernel: str, config: Mapping[str, Any], families: Iterable[Family] = FAMILIES
 ) -> Candidate | None:

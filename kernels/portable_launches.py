@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tilecast.hardware_models.hardware import Hardware
-from tilecast.kernels.applicability import PARTIAL_SUM_BYTES
 from tilecast.kernels.gemm import Gemm, variant_of
 from tilecast.kernels.launch import Arguments, Launch, buffer, launch_of, number
 from tilecast.kernels.portable_space import GROUP_M, amd_options, uses_copy_engine
@@ -89,11 +88,6 @@ def stream_k_launches(
     strips = ceil_div(min(config["block_m"], problem.m), strip)
     summing = launch_of("stream_k.sum_shares", (shared, strips), arguments)
     return [main, summing._replace(starts_early=hardware.is_hopper)]
-
-
-def share_bytes(config: Config) -> int:
-    """Each program has a share in at most two tiles."""
-    return 2 * config["programs"] * config["block_m"] * config["block_n"] * PARTIAL_SUM_BYTES
 
 
 def skinny_launches(

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import MappingProxyType
+from typing import Any
 
 from tilecast.hardware_models.hardware import Hardware
+from tilecast.kernels.applicability import PARTIAL_SUM_BYTES
 from tilecast.kernels.gemm import VECTOR_BYTES, Variant
 from tilecast.kernels.tiled_space import KNOBS
+from tilecast.kernels.tiling import Column
 
 Row = tuple[int, ...]
 GROUP_M = 8
@@ -31,14 +34,15 @@ SKINNY_KNOBS = MappingProxyType(
 # Rows, columns, warps, stages, and programs for each compute unit. A step is 128 bytes deep.
 _RESIDENT = {
     "hopper": (
-        *((128, 256, 8, 3, 1), (256, 128, 8, 3, 1), (128, 128, 8, 5, 1), (128, 128, 4, 3, 2)),
-        *((64, 256, 4, 4, 1), (64, 128, 4, 6, 1), (64, 128, 4, 4, 2), (128, 64, 4, 4, 2)),
-        (64, 64, 4, 6, 2),
+        *((128, 256, 8, 3, 1), (128, 128, 8, 5, 1), (128, 128, 4, 3, 2)),
+        *((64, 128, 4, 6, 1), (64, 128, 4, 4, 2), (64, 64, 4, 6, 2)),
     ),
     "nvidia": ((128, 128, 8, 3, 1), (64, 128, 4, 3, 1), (64, 64, 4, 3, 2)),
     "amd": ((128, 128, 8, 2, 1), (64, 128, 8, 2, 1), (64, 64, 4, 2, 2)),
 }
 _STEP_BYTES = 128
+# Warps, the bytes of a step's depth, and stages.
+_SKINNY = {"nvidia": ((4, 512, 4), (4, 512, 6), (8, 1024, 6)), "amd": ((4, 256, 2), (4, 512, 2))}
 
 
 def uses_copy_engine(hardware: Hardware, variant: Variant) -> bool:
@@ -71,16 +75,19 @@ def resident_space(hardware: Hardware, variant: Variant) -> Iterator[Row]:
             yield rows, columns, _STEP_BYTES // variant.itemsize, warps, stages, programs
 
 
+def share_bytes(knobs: Mapping[str, Column]) -> Any:
+    """Each program has a share in at most two tiles."""
+    return 2 * knobs["programs"] * knobs["block_m"] * knobs["block_n"] * PARTIAL_SUM_BYTES
+
+
 def skinny_space(hardware: Hardware, variant: Variant) -> Iterator[Row]:
     if not _suits(hardware, variant) or variant.a_transposed:
         return
-    is_amd, room = hardware.vendor == "amd", hardware.limits.shared_bytes_per_block
-    for rows, columns, (warps, row_bytes), stages in itertools.product(
-        (16, 32) if is_amd else (8, 16, 32, 64),
-        (16, 32, 64),
-        ((4, 256), (4, 512)) if is_amd else ((4, 256), (4, 512), (8, 1024)),
-        (2,) if is_amd else (4, 6),
+    room, pipelines = hardware.limits.shared_bytes_per_block, _SKINNY[hardware.vendor]
+    heights = (16,) if hardware.vendor == "amd" else (8, 16)
+    for rows, columns, (warps, row_bytes, stages) in itertools.product(
+        heights, (16, 32), pipelines
     ):
-        if (rows + columns) * row_bytes * (stages - 1) <= room and rows * columns <= 2048:
-            for split in (1, 2, 4, 8):
+        if (rows + columns) * row_bytes * (stages - 1) <= room:
+            for split in (1, 2, 4, 8) if columns == 16 else (1,):
                 yield rows, columns, row_bytes // variant.itemsize, warps, stages, split

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 
@@ -11,7 +12,7 @@ from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.gemm import VECTOR_BYTES, Variant
 from tilecast.kernels.tiling import Column
 
-_SIDES = (128, 8, 16, 24, 32, 48, 64, 80, 96, 144, 160, 192, 256, 288, 320)
+_SIDES = (128, 8, 16, 32, 48, 64, 80, 96, 144, 160, 192, 256, 320)
 # `num_warps` counts those that multiply. With `swapped`, the warp groups divide the tile's
 # columns and not its rows. With `in_turn`, two groups take whole tiles in turn.
 KNOBS = MappingProxyType(
@@ -36,12 +37,14 @@ _GROUP_ROWS = 2048
 # (Leading side, warps, in turn): the trailing sides.
 _SHAPES = {
     (64, 4, 0): (8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 256),
-    (128, 8, 0): (8, 16, 32, 48, 64, 80, 96, 128, 144, 160, 192, 256, 288, 320),
+    (128, 8, 0): (8, 16, 32, 48, 64, 80, 96, 128, 144, 160, 192, 256, 320),
     (192, 12, 0): (64, 96, 128, 160, 192, 256),
     (256, 8, 0): (64, 96, 128, 160, 192),
     (64, 8, 1): (64, 128, 192, 256),
     (128, 8, 1): (64, 96, 128, 160, 192),
 }
+# Leading side: the trailing sides that are worth splitting.
+_SPLIT_SHAPES = {64: (8, 16, 32, 64, 80, 96, 128, 160, 256), 128: (96, 128, 144), 256: (128,)}
 
 
 class Block:
@@ -58,6 +61,13 @@ class Block:
         widest = np.where(self.groups == 3, 128, 256)
         self.width = np.minimum(1 << np.log2(self.trailing).astype(int), widest)
         self.rest = self.trailing - self.width
+        # The instruction misreads a tile whose contiguous runs are too short to swizzle.
+        along_k = np.where(swapped, not variant.a_transposed, variant.b_transposed)
+        swizzles = along_k | (self.trailing >= 16)
+        divides = (self.leading == 64 * self.sharing) | (self.leading == 128 * self.sharing)
+        pairs = (self.sharing == self.groups) | (self.groups == 2)
+        has_parts = (self.rest & (self.rest - 1) == 0) & (self.rest <= self.width)
+        self.is_sound = swizzles & divides & pairs & has_parts
         self.group_m = np.maximum(_GROUP_ROWS // rows, 1)
         self.sums = self.lines * self.trailing // 128
         self.step_bytes = (rows + columns) * knobs["block_k"] * variant.itemsize
@@ -67,7 +77,9 @@ class Block:
         aligned = variant.align_n * variant.output_itemsize >= VECTOR_BYTES
         copies_out = aligned & (knobs["split_k"] == 1) & (self.trailing > 32)
         piece_bytes = self.lines * self.piece_width * variant.output_itemsize
-        room = np.where(self.groups == 3, _OUTBOX_BYTES // 2, _OUTBOX_BYTES) // piece_bytes
+        room = np.where(self.groups == 3, _OUTBOX_BYTES // 2, _OUTBOX_BYTES) // np.maximum(
+            piece_bytes, 1
+        )
         self.pieces = copies_out * np.clip(room, 1, self.trailing // self.piece_width)
         self.fixed_bytes = self.groups * self.pieces * piece_bytes + _BARRIER_BYTES
 
@@ -94,25 +106,28 @@ def refusal(hardware: Hardware, variant: Variant) -> str | None:
 
 
 def specialised_space(hardware: Hardware, variant: Variant) -> list[tuple[int, ...]]:
+    """Each shape has as many stages as fit."""
     if refusal(hardware, variant):
         return []
-    rows = np.array(list(_shapes(variant)))
-    knobs = dict(zip(KNOBS, rows.T, strict=True))
+    knobs = dict(zip(KNOBS, np.array(list(_shapes(variant))).T, strict=True))
     block = Block(knobs, variant)
     room = hardware.limits.shared_bytes_per_block - block.fixed_bytes
-    knobs["num_stages"][:] = np.minimum(room // block.step_bytes, max(KNOBS["num_stages"]))
-    fits = (knobs["num_stages"] >= 3) & (block.held + 32 <= block.registers)
-    return [tuple(row) for row in rows[fits].tolist()]
+    knobs["num_stages"] = np.minimum(room // block.step_bytes, max(KNOBS["num_stages"]))
+    fits = block.is_sound & (knobs["num_stages"] >= 3) & (block.held + 32 <= block.registers)
+    return [tuple(row) for row in np.column_stack([*knobs.values()])[fits].tolist()]
 
 
 def _shapes(variant: Variant) -> Iterator[tuple[int, ...]]:
     for (leading, warps, in_turn), sides in _SHAPES.items():
-        for trailing in sides:
-            area = leading * trailing
-            for swapped in (0, 1) if trailing >= 32 else (1,):
-                tile = (trailing, leading) if swapped else (leading, trailing)
-                for row_bytes in (128, 256) if leading + trailing <= 192 else (128,):
-                    splits = (1,) if in_turn or area > 128 * 256 else (1, 2, 3, 4, 6, 8)
-                    for split in splits:
-                        depth = row_bytes // variant.itemsize
-                        yield *tile, depth, warps, 0, split, swapped, in_turn
+        for trailing, swapped in itertools.product(sides, (0, 1)):
+            if trailing < 64 and not swapped:
+                continue
+            tile, span = (trailing, leading) if swapped else (leading, trailing), leading + trailing
+            # A small tile does too little in one shallow step to pay for its barriers.
+            depths = (256,) if span < 128 else (256, 128) if span <= 192 else (128,)
+            for row_bytes in depths:
+                yield *tile, row_bytes // variant.itemsize, warps, 0, 1, swapped, in_turn
+            if not in_turn and trailing in _SPLIT_SHAPES.get(leading, ()):
+                depth = (256 if span <= 128 else 128) // variant.itemsize
+                for split in (2, 3, 4, 6, 8):
+                    yield *tile, depth, warps, 0, split, swapped, in_turn

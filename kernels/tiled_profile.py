@@ -104,8 +104,8 @@ class _Block:
 
     def _operand(self, side: Column, along_k: bool, access_bytes: int) -> _Operand:
         itemsize = self.variant.itemsize
-        # A warp group can read a 16-bit tile either way round, but a 32-bit one only along K.
-        transposes = self.grouped & (itemsize == 4 and not along_k)
+        # A warp group can read a 16-bit tile either way round, but any other only along K.
+        transposes = self.grouped & (itemsize != 2 and not along_k)
         run_bytes = (self.depth if along_k else side) * itemsize
         return _Operand(side, run_bytes, np.where(transposes, itemsize, access_bytes), transposes)
 
@@ -184,7 +184,7 @@ def _with_cycles(
 
     # With split-K, the sum reads the old C and this kernel does not.
     stored = np.where(
-        tiling.split_k > 1, PARTIAL_SUM_BYTES, variant.itemsize * (1 + variant.reads_c)
+        tiling.split_k > 1, PARTIAL_SUM_BYTES, variant.output_itemsize * (1 + variant.reads_c)
     )
     stored = stored + epilogue_spills / block.sums * spill_bytes
     return tiling._replace(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.gemm import MAX_ELEMENTS, Gemm
 
 # One value for each candidate, or one for them all.
 Column = NDArray[Any] | Any
@@ -38,6 +38,8 @@ class Tiling(NamedTuple):
     least_m: Column = 1
     least_n: Column = 1
     least_k: Column = 1
+    # And the most rows. With 0, it takes no problem of this variant.
+    most_m: Column = MAX_ELEMENTS
 
     warps: Column = 1
     registers: Column = 1
@@ -45,6 +47,10 @@ class Tiling(NamedTuple):
     scratch_bytes: Column = 0
     # The most compute units that it can use; 0 means all.
     units: Column = 0
+    # The most blocks that it puts on one of them; 0 means as many as fit.
+    most_resident: Column = 0
+    # The part of a block in which work is dealt out. A power of two, below 1 for stream-K.
+    block_grain: Column = 1.0
 
     # Cycles for which one step occupies its compute unit's multipliers.
     math_cycles: Column = 0.0
@@ -58,8 +64,10 @@ class Tiling(NamedTuple):
     serial_loads: Column = 0
     # Cycles that a block costs whatever its work.
     block_cycles: Column = 0.0
-    # Host time beyond one plain launch.
+    # Time beyond one plain launch, whatever the problem.
     start_us: Column = 0.0
+    # Of the launch that adds up splits, what is hidden by starting it early.
+    hidden_sum_share: Column = 0.0
 
     # Contiguous bytes in one row of a step's tile. Short runs waste part of each cache line.
     a_run_bytes: Column = math.inf

@@ -11,24 +11,25 @@ from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.amd_space import AMD_KNOBS, amd_space, amd_tiled_tiling
 from tilecast.kernels.applicability import partial_sum_bytes
 from tilecast.kernels.family import Buffers, Call, Config, Toolchain
-from tilecast.kernels.gemm import Gemm, Variant
+from tilecast.kernels.gemm import Gemm, Variant, variant_of
 from tilecast.kernels.launch import Launch, source_digest
 from tilecast.kernels.portable_launches import (
     persistent_launches,
-    share_bytes,
     skinny_launches,
     stream_k_launches,
 )
-from tilecast.kernels.portable_profile import any_tiling
+from tilecast.kernels.portable_profile import persistent_tiling, skinny_tiling, stream_k_tiling
 from tilecast.kernels.portable_space import (
     RESIDENT_KNOBS,
     SKINNY_KNOBS,
     resident_space,
+    share_bytes,
     skinny_space,
 )
 from tilecast.kernels.specialised_launches import specialised_launches
+from tilecast.kernels.specialised_profile import specialised_tiling
 from tilecast.kernels.specialised_space import KNOBS as SPECIALISED_KNOBS
-from tilecast.kernels.specialised_space import specialised_space
+from tilecast.kernels.specialised_space import refusal, specialised_space
 from tilecast.kernels.tiled_family import TiledFamily
 from tilecast.kernels.tiled_profile import naive_tiling, tiled_tiling
 from tilecast.kernels.tiled_space import KNOBS, tiled_space
@@ -43,10 +44,15 @@ _SAME_MACHINE_CODE = {"c5aff031e9f0": "d0a7cc5697b7", "7dd7250f4a16": "723dbbee2
 class TritonFamily(TiledFamily):
     on_cpu = False
     source: str
+    # Where the kernel that adds up its splits is, if that is elsewhere.
+    sum_source: str | None = None
 
     @property
     def version(self) -> str:
-        return _SAME_MACHINE_CODE.get(digest := source_digest(self.source), digest)
+        digest = source_digest(self.source)
+        if self.sum_source:
+            return digest[:8] + source_digest(self.sum_source)[:4]
+        return _SAME_MACHINE_CODE.get(digest, digest)
 
     @abstractmethod
     def launches(
@@ -105,7 +111,7 @@ class TritonPersistent(TritonFamily):
         return resident_space(hardware, variant)
 
     def tiling(self, knobs: Mapping[str, Column], hardware: Hardware, variant: Variant) -> Tiling:
-        return any_tiling(knobs, hardware, variant)
+        return persistent_tiling(knobs, hardware, variant)
 
     def launches(
         self, config: Config, problem: Gemm, hardware: Hardware, bias: bool = False
@@ -118,10 +124,10 @@ class TritonStreamK(TritonPersistent):
     source = "stream_k.py"
 
     def tiling(self, knobs: Mapping[str, Column], hardware: Hardware, variant: Variant) -> Tiling:
-        return any_tiling(knobs, hardware, variant)
+        return stream_k_tiling(knobs, hardware, variant)
 
     def workspace_bytes(self, config: Config, problem: Gemm) -> int:
-        return share_bytes(config)
+        return int(share_bytes(config))
 
     def launches(
         self, config: Config, problem: Gemm, hardware: Hardware, bias: bool = False
@@ -131,14 +137,14 @@ class TritonStreamK(TritonPersistent):
 
 class TritonSkinny(TritonFamily):
     name = "triton_skinny"
-    source = "skinny.py"
+    source, sum_source = "skinny.py", "planes.py"
     knobs = SKINNY_KNOBS
 
     def space(self, hardware: Hardware, variant: Variant) -> Iterable[tuple[int, ...]]:
         return skinny_space(hardware, variant)
 
     def tiling(self, knobs: Mapping[str, Column], hardware: Hardware, variant: Variant) -> Tiling:
-        return any_tiling(knobs, hardware, variant)
+        return skinny_tiling(knobs, hardware, variant)
 
     def launches(
         self, config: Config, problem: Gemm, hardware: Hardware, bias: bool = False
@@ -148,7 +154,7 @@ class TritonSkinny(TritonFamily):
 
 class TritonSpecialised(TritonFamily):
     name = "triton_specialised"
-    source = "specialised.py"
+    source, sum_source = "specialised.py", "planes.py"
     vendors = ("nvidia",)
     knobs = SPECIALISED_KNOBS
 
@@ -156,7 +162,10 @@ class TritonSpecialised(TritonFamily):
         return specialised_space(hardware, variant)
 
     def tiling(self, knobs: Mapping[str, Column], hardware: Hardware, variant: Variant) -> Tiling:
-        return any_tiling(knobs, hardware, variant)
+        return specialised_tiling(knobs, hardware, variant)
+
+    def why_not(self, config: Config, problem: Gemm, hardware: Hardware) -> str | None:
+        return refusal(hardware, variant_of(problem)) or super().why_not(config, problem, hardware)
 
     def launches(
         self, config: Config, problem: Gemm, hardware: Hardware, bias: bool = False

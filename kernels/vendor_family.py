@@ -1,4 +1,4 @@
-"""The vendor's library, reached through PyTorch: cuBLAS on NVIDIA GPUs, and hipBLASLt on AMD ones."""
+"""The vendor's library, through PyTorch: cuBLAS on NVIDIA GPUs, and hipBLASLt on AMD ones."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tilecast.hardware_models.hardware import Hardware
+from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.family import Buffers, Call, Config, Family
 from tilecast.kernels.gemm import Gemm, variant_of
 
@@ -34,15 +35,10 @@ class TorchMatmul(Family):
     name = "torch_matmul"
     on_cpu = False
     uses_torch = True
-    # PyTorch lets the library round the partial sums of a split K to the output's type.
-    tolerance = 64.0
 
     @property
     def version(self) -> str:
         return _installed().get("__version__", "absent")
-
-    def is_installed(self, hardware: Hardware) -> bool:
-        return {"nvidia": "cuda", "amd": "hip"}.get(hardware.vendor) in _installed()
 
     def why_not(self, config: Config, problem: Gemm, hardware: Hardware) -> str | None:
         if not variant_of(problem).is_scaled:
@@ -83,4 +79,10 @@ def _fp32_precision(precision: str) -> Iterator[None]:
         settings.fp32_precision = before
 
 
-VENDOR = TorchMatmul()
+VENDOR = Candidate(TorchMatmul(), ())
+
+
+def vendor_candidate(hardware: Hardware) -> Candidate | None:
+    """None unless the installed PyTorch was built for this vendor's GPUs."""
+    toolkit = {"nvidia": "cuda", "amd": "hip"}.get(hardware.vendor)
+    return VENDOR if toolkit in _installed() else None

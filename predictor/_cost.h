@@ -7,7 +7,7 @@
 /* The fields of CandidateCoefficients and DeviceCoefficients, in order. */
 enum {
     BLOCK_M, BLOCK_N, BLOCK_K, GRAIN_M, GRAIN_N, GRAIN_K, SPLIT_K, GROUP_M, CHIPLETS_PER_ROW,
-    MOST_CHIPLETS_M, UNITS, OCCUPANCY,
+    MOST_CHIPLETS_M, UNITS, OCCUPANCY, BLOCK_GRAIN,
     REFETCHES, SERIAL_LOADS, LAUNCH_US, MATH_US, STALL_US, LATENCY_US, A_LOAD_US, B_LOAD_US,
     A_RUNS_PER_BYTE, B_RUNS_PER_BYTE, STORE_US, BLOCK_US, SUM_FIXED_US, SUM_ELEMENT_US, COLUMNS
 };
@@ -72,22 +72,24 @@ INLINE void cost_loop(const Chunk *restrict chunks, size_t count, int width, con
             x->tiles_n[i] = ceilf(n / C(BLOCK_N));
             x->steps[i] = ceilf(ceilf(k / C(BLOCK_K)) / C(SPLIT_K));
             float blocks = x->tiles_m[i] * x->tiles_n[i] * batch * C(SPLIT_K);
-            x->unit_blocks[i] = ceilf(blocks / C(UNITS));
+            x->unit_blocks[i] = ceilf(blocks / (C(UNITS) * C(BLOCK_GRAIN))) * C(BLOCK_GRAIN);
         }
 
         for (int i = 0; i < width; i++) {
-            float waves = x->waves[i] = ceilf(x->unit_blocks[i] / C(OCCUPANCY));
+            float grain = C(BLOCK_GRAIN);
+            float waves = x->waves[i] = ceilf(x->unit_blocks[i] / (C(OCCUPANCY) * grain)) * grain;
             float serial_steps = waves * x->steps[i];
             float rows = m / x->tiles_m[i], columns = n / x->tiles_n[i];
             float padded = (ceilf(rows / C(GRAIN_M)) * C(GRAIN_M)) *
                            (ceilf(columns / C(GRAIN_N)) * C(GRAIN_N));
             float first_tile = least(C(BLOCK_M), m) * least(C(BLOCK_N), n);
-            float unit_area = most(x->unit_blocks[i] * padded, first_tile);
+            float unit_area = most(x->unit_blocks[i] * padded, first_tile * grain);
             float depth = most(k / C(SPLIT_K), x->steps[i] * C(GRAIN_K));
             float a_load = C(A_LOAD_US) + d.stream_us * (a_overhead * C(A_RUNS_PER_BYTE));
             float b_load = C(B_LOAD_US) + d.stream_us * (b_overhead * C(B_RUNS_PER_BYTE));
             x->loads[i] = x->unit_blocks[i] * depth * (rows * a_load + columns * b_load);
-            float stalls = serial_steps * C(STALL_US) / least(x->unit_blocks[i], C(OCCUPANCY));
+            float together = least(most(x->unit_blocks[i], 1), C(OCCUPANCY));
+            float stalls = serial_steps * C(STALL_US) / together;
             x->compute[i] = unit_area * depth * C(MATH_US) + stalls + C(SERIAL_LOADS) * x->loads[i];
             x->latency[i] = serial_steps * C(LATENCY_US);
             x->epilogue[i] = x->unit_blocks[i] * rows * columns * C(STORE_US) + waves * C(BLOCK_US);

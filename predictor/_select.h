@@ -4,7 +4,7 @@
 
 /* The integer columns, in the order that Ranker passes them. */
 typedef struct {
-    int64_t block_m, block_n, block_k, split_k, least_m, least_n, least_k;
+    int64_t block_m, block_n, block_k, split_k, least_m, least_n, least_k, most_m;
     int64_t scratch_bytes, offered, tie_rank[2];
 } Rule;
 
@@ -34,7 +34,7 @@ INLINE int64_t ceil_div(int64_t x, int64_t y) { return (x + y - 1) / y; }
 /* problem_conditions in applicability.py. It is exact, so it runs in integers, and only for
  * the few candidates whose time would earn them a place. */
 INLINE int applies(const Limits *limits, const Rule *rule, const Problem *p) {
-    if (!rule->offered) return 0;
+    if (!rule->offered || p->m > rule->most_m) return 0;
     if (p->m < rule->least_m || p->n < rule->least_n || p->k < rule->least_k) return 0;
     int64_t splits = rule->split_k, workspace = rule->scratch_bytes;
     /* With this many steps every split has work, and the divisions can be spared. */

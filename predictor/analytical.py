@@ -87,15 +87,15 @@ def cost(model: Coefficients, sizes: Sizes) -> Cost:
     tiles = tiles_m * tiles_n
     blocks = tiles * batch * c.split_k
     steps = np.ceil(np.ceil(k / c.block_k) / c.split_k)
-    unit_blocks = np.ceil(blocks / c.units)
-    waves = np.ceil(unit_blocks / c.occupancy)
+    unit_blocks = np.ceil(blocks / (c.units * c.block_grain)) * c.block_grain
+    waves = np.ceil(unit_blocks / (c.occupancy * c.block_grain)) * c.block_grain
     serial_steps = waves * steps
 
     # The average tile. An edge tile multiplies its padding, but neither loads nor stores it.
     rows, columns = m / tiles_m, n / tiles_n
     padded = (np.ceil(rows / c.grain_m) * c.grain_m) * (np.ceil(columns / c.grain_n) * c.grain_n)
     first_tile = np.minimum(c.block_m, m) * np.minimum(c.block_n, n)
-    unit_area = np.maximum(unit_blocks * padded, first_tile)
+    unit_area = np.maximum(unit_blocks * padded, first_tile * c.block_grain)
     depth = np.maximum(k / c.split_k, steps * c.grain_k)
 
     a_waste = _run_overhead(d, sizes.a_alignment) * c.a_runs_per_byte
@@ -103,7 +103,7 @@ def cost(model: Coefficients, sizes: Sizes) -> Cost:
     a_load, b_load = c.a_load_us + d.stream_us * a_waste, c.b_load_us + d.stream_us * b_waste
     loads = unit_blocks * depth * (rows * a_load + columns * b_load)
 
-    stalls = serial_steps * c.stall_us / np.minimum(unit_blocks, c.occupancy)
+    stalls = serial_steps * c.stall_us / np.minimum(np.maximum(unit_blocks, _ONE), c.occupancy)
     compute = unit_area * depth * c.math_us + stalls + c.serial_loads * loads
     latency = serial_steps * c.latency_us
 

@@ -67,6 +67,7 @@ class CandidateCoefficients(NamedTuple):
     units: Column
     # Blocks resident on one compute unit.
     occupancy: Column
+    block_grain: Column
     refetches: Column
     serial_loads: Column
     launch_us: Column
@@ -116,8 +117,9 @@ def coefficients(tiling: Tiling, hardware: Hardware, variant: Variant) -> Coeffi
     assert speeds, "there is no model without speeds"
     cycle_us, dram_us_per_byte = 1 / speeds.clock_mhz, 1e-3 / speeds.dram_gb_per_s
     constants = AMD_CONSTANTS if hardware.vendor == "amd" else CONSTANTS
-    split = tiling.split_k > 1
-    summed_bytes = PARTIAL_SUM_BYTES * tiling.split_k + size * (1 + variant.reads_c)
+    split, output = tiling.split_k > 1, variant.output_itemsize
+    summed_bytes = PARTIAL_SUM_BYTES * tiling.split_k + output * (1 + variant.reads_c)
+    sum_us = constants.sum_launch_us + constants.sum_split_us * tiling.split_k
     candidates = CandidateCoefficients(
         block_m=tiling.block_m,
         block_n=tiling.block_n,
@@ -133,6 +135,7 @@ def coefficients(tiling: Tiling, hardware: Hardware, variant: Variant) -> Coeffi
         ),
         units=np.minimum(np.where(tiling.units > 0, tiling.units, np.inf), limits.compute_units),
         occupancy=_occupancy(tiling, limits),
+        block_grain=tiling.block_grain,
         refetches=tiling.refetches,
         serial_loads=tiling.serial_loads,
         launch_us=speeds.launch_us + tiling.start_us,
@@ -145,7 +148,7 @@ def coefficients(tiling: Tiling, hardware: Hardware, variant: Variant) -> Coeffi
         b_runs_per_byte=1 / tiling.b_run_bytes,
         store_us=tiling.store_cycles * cycle_us,
         block_us=tiling.block_cycles * cycle_us,
-        sum_fixed_us=split * (constants.sum_launch_us + constants.sum_split_us * tiling.split_k),
+        sum_fixed_us=split * sum_us * (1 - tiling.hidden_sum_share),
         sum_element_us=split * summed_bytes * dram_us_per_byte / constants.sum_bandwidth_share,
     )
     device = DeviceCoefficients(
@@ -157,7 +160,7 @@ def coefficients(tiling: Tiling, hardware: Hardware, variant: Variant) -> Coeffi
         run_overhead_bytes=constants.run_overhead_bytes,
         misalignment_overhead=constants.misalignment_overhead,
         dram_overhead_share=constants.dram_overhead_share,
-        written_bytes_per_element=size * (constants.write_back_share + variant.reads_c),
+        written_bytes_per_element=output * (constants.write_back_share + variant.reads_c),
         chiplets=limits.chiplets,
         l2_bytes_per_chiplet=_USABLE_CACHE * limits.l2_bytes / limits.chiplets,
         last_cache_bytes=_USABLE_CACHE * max(limits.l2_bytes, limits.llc_bytes),
@@ -178,4 +181,5 @@ def _occupancy(tiling: Tiling, limits: Limits) -> Column:
     by_registers = limits.registers_per_cu // (tiling.registers * tiling.warps * limits.warp_size)
     by_warps = limits.max_warps_per_cu // tiling.warps
     fewest = np.minimum(np.minimum(by_shared, by_registers), by_warps)
-    return np.clip(fewest, 1, limits.max_blocks_per_cu)
+    most = np.where(tiling.most_resident, tiling.most_resident, limits.max_blocks_per_cu)
+    return np.clip(fewest, 1, most)

@@ -39,11 +39,13 @@ VARIANT_REACH = {
     "a_access_bytes": 2, "b_access_bytes": 2, "c_access_bytes": 1, "reads_c": 1,
     "compute_units": 4,
 }  # fmt: skip
-NAMES = (*PROBLEM_REACH, *SCHEDULE, *CANDIDATE, *VARIANT_REACH)
+# New ones go last. A model that was saved without them opens with no weight on them.
+METHOD = ("is_resident", "block_grain", "hidden_sum_share", "start_us", "swapped", "in_turn")
+NAMES = (*PROBLEM_REACH, *SCHEDULE, *CANDIDATE, *VARIANT_REACH, *METHOD)
 REACH = np.array([(PROBLEM_REACH | VARIANT_REACH).get(name, 0) for name in NAMES], np.float32)
 # Knobs outside their training range keep the correction, so that one problem's candidates stay
 # comparable, and only grow less certain.
-_KNOBS = ("block_m", "block_n", "step_bytes", "warps", "stages", "split_k")
+_KNOBS = ("block_m", "block_n", "step_bytes", "warps", "stages", "split_k", "is_resident")
 IS_KNOB = np.array([name in _KNOBS for name in NAMES])
 # The features before this one depend on the problem's size.
 FIRST_STATIC = len(PROBLEM_REACH) + len(SCHEDULE)
@@ -77,7 +79,7 @@ def kind_of(hardware: Hardware, variant: Variant) -> str:
     if variant.itemsize == 4:
         return "32-bit"
     aligned = min(variant.a_access_bytes, variant.b_access_bytes) == VECTOR_BYTES
-    return "16-bit" if aligned else "16-bit unaligned"
+    return f"{8 * variant.itemsize}-bit{'' if aligned else ' unaligned'}"
 
 
 def problem_features(problem: Gemm, model: Coefficients) -> Floats:
@@ -141,7 +143,7 @@ def static_features(
         "itemsize": variant.itemsize,
         "a_access_bytes": variant.a_access_bytes,
         "b_access_bytes": variant.b_access_bytes,
-        "c_access_bytes": variant.align_n * variant.itemsize,
+        "c_access_bytes": min(variant.align_n * variant.output_itemsize, VECTOR_BYTES),
         "compute_units": hardware.limits.compute_units,
     }
     plain: dict[str, Any] = {
@@ -154,6 +156,9 @@ def static_features(
         "a_transposed": variant.a_transposed,
         "b_transposed": variant.b_transposed,
         "reads_c": variant.reads_c,
+        "is_resident": t.most_resident > 0,
+        **{name: getattr(t, name) for name in ("block_grain", "hidden_sum_share", "start_us")},
+        **{name: _knob(candidates, name) for name in ("swapped", "in_turn")},
     }
     names = NAMES[FIRST_STATIC:]
     features = np.empty((len(names), len(candidates)), np.float32)

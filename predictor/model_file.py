@@ -9,6 +9,7 @@ import math
 import os
 import zipfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,9 @@ import numpy as np
 
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.hardware_models.paths import user_path, write_atomically
+from tilecast.kernels.catalogue import has_counts
 from tilecast.predictor.correction import MOST_MEMBERS, MOST_NETWORKS, WIDTHS
-from tilecast.predictor.features import NAMES
+from tilecast.predictor.features import METHOD, NAMES
 from tilecast.predictor.model import Failure, Model
 from tilecast.predictor.network import Network, Uncertainty
 from tilecast.predictor.provenance import Provenance
@@ -142,13 +144,20 @@ def _model(path: Path, arrays: dict[str, Any]) -> Model:
         failures=tuple(Failure(tuple(v), int(c), value) for v, c, value in header["failures"]),
     )
     if model.encoding is None:
-        _require(header["features"] == list(NAMES), "its features are unknown")
+        model = replace(model, networks=_with_every_feature(model.networks, header["features"]))
         _require(0 <= model.refined <= len(model.networks), "a wrong count")
         kinds = [network.kind for network in model.networks]
         for network in model.networks:
             _require(kinds.count(network.kind) <= MOST_NETWORKS, "it has too many networks")
             _require(network.widths == WIDTHS and network.members <= MOST_MEMBERS, "a wrong shape")
     return model
+
+
+def _with_every_feature(networks: tuple[Network, ...], names: list[str]) -> tuple[Network, ...]:
+    if names == list(NAMES):
+        return networks
+    _require(names == list(NAMES[: -len(METHOD)]), "its features are unknown")
+    return tuple(network.with_idle_inputs(len(METHOD)) for network in networks)
 
 
 def _networks(entries: list[dict[str, Any]], arrays: dict[str, Any]) -> Iterator[Network]:
@@ -188,8 +197,7 @@ def _encoding(problem: Any, knobs: Any, compute_units: int, grids: Any) -> Any:
 def _check_candidates(model: Model) -> None:
     candidates = model._candidates[None]
     if model.encoding is None:
-        settings = (value for candidate in candidates for value in candidate.values)
-        _require(all(type(v) is int and 0 < v < 10**15 for v in settings), "a knob is no count")
+        _require(all(map(has_counts, candidates)), "a knob is no count")
         return
     from tilecast.predictor.foreign_ranker import ForeignRanker
 

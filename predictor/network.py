@@ -68,6 +68,12 @@ class Network(NamedTuple):
         outside = np.abs(features - np.clip(features, self.low, self.high))
         return (outside * reach).max(axis=-1)
 
+    def with_idle_inputs(self, count: int) -> Network:
+        """With that many more inputs, which change nothing."""
+        first = np.pad(self.weights[0], ((0, 0), (0, count), (0, 0)))
+        low, high = (np.pad(each, (0, count)) for each in (self.low, self.high))
+        return self._replace(weights=(first, *self.weights[1:]), low=low, high=high)
+
     def scaled(self, factor: float, about: float = 0.0) -> Network:
         """With its outputs that many times as far from `about`."""
         shift = np.float32((1 - factor) * about)

@@ -26,10 +26,18 @@ class Provenance(NamedTuple):
 
     def joined(self, other: Provenance) -> Provenance:
         """Refuses a mixture: a model of two devices or timing methods describes neither."""
-        for name, ours, theirs in zip(self._fields, self, other, strict=True):
+        pairs = list(zip(self._fields[:-1], self, other, strict=False))
+        mine, others = self._by_family, other._by_family
+        pairs += (("kernel version", mine[name], others.get(name, "")) for name in mine)
+        for name, ours, theirs in pairs:
             if ours and theirs and ours != theirs:
                 raise InvalidInputError(
-                    f"times of one {name.replace('_', ' ')} ({ours}) cannot be mixed with those "
+                    f"times of one {name} ({ours}) cannot be mixed with those "
                     f"of another ({theirs}); keep them in separate tables and models"
                 )
-        return Provenance(*(ours or theirs for ours, theirs in zip(self, other, strict=True)))
+        either = Provenance(*(ours or theirs for ours, theirs in zip(self, other, strict=True)))
+        return either._replace(kernel_version=" ".join((mine | others).values()))
+
+    @property
+    def _by_family(self) -> dict[str, str]:
+        return {entry.rpartition("@")[0]: entry for entry in self.kernel_version.split()}

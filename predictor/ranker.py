@@ -101,7 +101,7 @@ class Ranker:
         self._core = None
         if Table is not None and self._model:
             rules = [tiling.block_m, tiling.block_n, tiling.block_k, tiling.split_k]
-            rules += [tiling.least_m, tiling.least_n, tiling.least_k]
+            rules += [tiling.least_m, tiling.least_n, tiling.least_k, tiling.most_m]
             rules += [tiling.scratch_bytes, fits & ~self._last_resort, *self._tie_ranks]
             self._core = Table(
                 np.array(self._model.candidates, np.float32),

@@ -11,6 +11,7 @@ from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.catalogue import candidates_for, whole_catalogue
+from tilecast.kernels.family import Family
 from tilecast.kernels.gemm import Gemm, Variant, variant_of
 from tilecast.predictor.model import Model
 from tilecast.predictor.ranker import Ranker
@@ -24,6 +25,7 @@ class Rankers:
     """The candidates are those `chosen`, else the model's own, else the catalogue's.
 
     With `whole_catalogue`, a model's own candidates join the catalogue and do not replace it.
+    The catalogue is without the families that the device is `lacking`.
     """
 
     def __init__(
@@ -32,8 +34,10 @@ class Rankers:
         model: Model,
         chosen: Sequence[Candidate] | None = None,
         whole_catalogue: bool = False,
+        lacking: Collection[Family] = (),
     ) -> None:
         self.model, self._hardware, self._chosen = model, hardware, chosen
+        self._lacking = lacking
         self._own = {} if model.ranks_catalogue else model._candidates
         self._adds_catalogue = whole_catalogue or not self._own
         self._by_variant: dict[Variant, Ranker] = {}
@@ -48,6 +52,8 @@ class Rankers:
             return self._own.get(variant, self._own[None])
         hardware = self._hardware
         offered = candidates_for(hardware, variant) if variant else whole_catalogue(hardware)
+        if self._lacking:
+            offered = [each for each in offered if each.family not in self._lacking]
         own = self._own.get(variant)
         return list(dict.fromkeys([*offered, *own])) if own else offered
 

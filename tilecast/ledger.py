@@ -90,12 +90,18 @@ def tally(trials: Sequence[Trial]) -> str:
 
 
 def unbuildable_family(trials: Sequence[Trial]) -> Trial | None:
-    """A trial of a kernel of ours that built in no configuration: the toolchain is at fault."""
+    """A trial of a kernel of ours, if none of its kind built: the toolchain is at fault."""
     ours = [
         t for t in trials if t.status in ATTEMPTED and isinstance(t.candidate.family, TiledFamily)
     ]
-    built = {trial.kernel for trial in ours if trial.status not in _UNBUILT}
-    return next((trial for trial in ours if trial.kernel not in built), None)
+    built = {_kind(trial) for trial in ours if trial.status not in _UNBUILT}
+    return next((trial for trial in ours if _kind(trial) not in built), None)
+
+
+def _kind(trial: Trial) -> str:
+    """One GPU family may fail where the compiler is sound, as when its few picks all spill."""
+    family = trial.candidate.family
+    return family.name if family.on_cpu or family.last_resort else "triton"
 
 
 def log_trials(problem: Gemm, trials: Sequence[Trial]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -51,6 +51,9 @@ class Choice(NamedTuple):
     # The user's.
     own: Sequence[Candidate] = ()
     naive_last: bool = True
+    # These two are for the device to say: its vendor's library, and the families that it lacks.
+    vendor: Candidate | None = None
+    lacking: Collection[Family] = ()
 
 
 class Offers:
@@ -61,24 +64,25 @@ class Offers:
     ) -> None:
         self.hardware, self.model, self.choice = hardware, model, choice
         self.default_dtype = hardware.default_dtype
-        self.rankers = Rankers(hardware, model, choice.ours, whole_catalogue)
-        self._own = dict.fromkeys(choice.own)
+        self.rankers = Rankers(hardware, model, choice.ours, whole_catalogue, choice.lacking)
+        self._own = dict.fromkeys([*choice.own, *filter(None, [choice.vendor])])
         self.own_families = list(dict.fromkeys(candidate.family for candidate in choice.own))
         self.families: list[Family] = [*families_for(hardware), *self.own_families]
+        self.families += [choice.vendor.family] if choice.vendor else []
         # Whether the ranker's answer is the whole answer.
         self.is_plain = choice.naive_last and not choice.own
 
     @property
     def selection(self) -> list[str] | None:
         """Words for how these candidates differ from the catalogue. Part of the stored formats."""
-        ours, own, naive_last = self.choice
+        ours, own, naive_last, *_ = self.choice
         if ours is None and self.is_plain:
             return None
         words = ["catalogue"] if ours is None else [candidate.id for candidate in ours]
         return [*words, *(candidate.id for candidate in own), *([] if naive_last else ["naive"])]
 
     def candidates(self) -> Sequence[Candidate]:
-        return (*self.rankers.candidates(), *self.choice.own)
+        return (*self.rankers.candidates(), *self._own)
 
     def why_nothing(self, problem: Gemm) -> str | None:
         """Why the model may have no answer."""
@@ -165,6 +169,7 @@ def checked_choice(
     if candidates is None and families == ():
         return Choice(naive_last=naive_last)
     from tilecast.kernels.family_checks import check_family, require_one_operation
+    from tilecast.kernels.vendor_family import VENDOR
 
     listed = _listed(() if candidates is None else candidates)
     for family in _listed(families):
@@ -187,7 +192,7 @@ def checked_choice(
         raise InvalidInputError(f"{ours[0].kernel} is offered already; narrow it with candidates=")
     if own:
         in_use = list(dict.fromkeys(candidate.family for candidate in own))
-        _require_distinct_names([*FAMILIES, *in_use])
+        _require_distinct_names(list(dict.fromkeys([*FAMILIES, VENDOR.family, *in_use])))
         for family in in_use:
             check_family(family)
         require_one_operation([*in_use, *(known[:1] if ours or candidates is None else ())])

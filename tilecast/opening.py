@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 from tilecast.bench.builder import Builder
 from tilecast.bench.device_lock import DeviceLock
+from tilecast.bench.replay import ReplayRuntime
 from tilecast.bench.runtime import Runtime
 from tilecast.bench.timing import Timing, method_of, timing_from
 from tilecast.bench.tools import Compilers
@@ -18,7 +19,9 @@ from tilecast.hardware_models.descriptions import described
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.hardware_models.paths import PathLike, user_path
+from tilecast.kernels.catalogue import families_for
 from tilecast.kernels.family import Family
+from tilecast.kernels.vendor_family import vendor_candidate
 from tilecast.offers import Offers
 from tilecast.predictor.model import Model
 from tilecast.predictor.suitability import (
@@ -94,6 +97,19 @@ def _isolation(isolate: object) -> tuple[Isolation, WorkerProcess]:
     if not isinstance(limits := Isolation() if isolate is True else isolate, Isolation):
         raise InvalidInputError(f"isolate is {isolate!r}; give True, False or an Isolation")
     return limits, WorkerProcess()
+
+
+def with_device(offers: Offers, runtime: Runtime) -> Offers:
+    """A real GPU adds its vendor's library, and a table lacks the families that it never timed."""
+    choice, hardware = offers.choice, offers.hardware
+    if isinstance(runtime, ReplayRuntime):
+        ordinary = (family for family in families_for(hardware) if not family.last_resort)
+        choice = choice._replace(
+            lacking={each for each in ordinary if each not in runtime.families}
+        )
+    elif choice.ours is None:
+        choice = choice._replace(vendor=vendor_candidate(hardware))
+    return Offers(hardware, offers.model, choice)
 
 
 def model_for(tuner: Tuner, choice: ModelChoice) -> Model:

@@ -101,7 +101,7 @@ class Selector(Lookup):
         process can use. With no `model`, it is the store's refined one, or else the shipped one.
         With `isolate`, candidates are tested in a worker process, which they may crash or hang.
         """
-        from tilecast.opening import Opening, model_for
+        from tilecast.opening import Opening, model_for, with_device
 
         opening = Opening(store, frozen, filters, timing, isolate)
         runtime, filters = opening.runtime(device, hardware, cus), opening.filters
@@ -112,8 +112,9 @@ class Selector(Lookup):
             families=families,
             filters=filters,
         )
-        runtime = opening.isolated(runtime, selector._offers.own_families)
-        tuner = selector._tuner = opening.tuner(runtime, selector._offers)
+        selector._use(offers := with_device(selector._offers, runtime))
+        runtime = opening.isolated(runtime, offers.own_families)
+        tuner = selector._tuner = opening.tuner(runtime, offers)
         # At exit the driver frees everything itself, and faster.
         weakref.finalize(selector, tuner.close).atexit = False
         selector._pin(model_for(tuner, model))

@@ -53,7 +53,7 @@ def fetch(
 
 @triton.jit
 def fresh_sums(rows: tl.constexpr, columns: tl.constexpr, on_hopper: tl.constexpr) -> tl.tensor:
-    """Zeros. If ptxas can see that they are, it makes each warp-group multiply wait for the last."""
+    """Zeros. If ptxas can see that, it makes each warp-group multiply wait for the last."""
     sums = tl.zeros((rows, columns), tl.float32)
     if on_hopper:
         sums = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [sums], tl.float32, False, 1)

@@ -13,6 +13,7 @@ from tilecast.hardware_models.paths import PathLike, user_path
 from tilecast.kernels.gemm import Gemm
 from tilecast.kernels.trial import Trial
 from tilecast.ledger import unbuildable_family
+from tilecast.offers import Offers
 from tilecast.request import Request
 from tilecast.results import TuningError
 from tilecast.selector import Selector
@@ -54,7 +55,10 @@ def sweep(
     started = time.monotonic()
     if budget_s is not None and not budget_s > 0:
         raise InvalidInputError(f"the budget is {budget_s!r} seconds; give more than 0")
-    records, offers, scope = selector._device().records, selector._offers, selector._scope()
+    records, scope = selector._device().records, selector._scope()
+    # No model describes the vendor's library, so its rows would train nothing.
+    choice = selector._offers.choice._replace(vendor=None)
+    offers = Offers(selector.hardware, selector.model, choice, whole_catalogue=True)
     # A table has no alpha, which costs a kernel nothing.
     wanted = dict.fromkeys(replace(selector._gemm(problem), alpha=1.0) for problem in problems)
     path = user_path(output, "the output")
@@ -78,7 +82,7 @@ def sweep(
         if budget_s and time.monotonic() - started + expected_s > budget_s:
             break
         work_left -= amount
-        if (spent_s := _sweep_one(selector, problem, table)) is None:
+        if (spent_s := _sweep_one(selector, offers, problem, table)) is None:
             state = replace(state, skipped=state.skipped + 1)
         else:
             work_done, measuring_s = work_done + amount, measuring_s + spent_s
@@ -88,12 +92,14 @@ def sweep(
     return replace(state, elapsed_s=time.monotonic() - started)
 
 
-def _sweep_one(selector: Selector, problem: Gemm, table: SweepTable) -> float | None:
+def _sweep_one(
+    selector: Selector, offers: Offers, problem: Gemm, table: SweepTable
+) -> float | None:
     """The seconds spent measuring, or None if the problem had to be passed over."""
     request = Request(None, "full", selector._scope(), uses_store=False)
     try:
         with selector._device_lock:
-            result = selector._device().measure(problem, selector._offers, request)
+            result = selector._device().measure(problem, offers, request)
     except (InvalidInputError, TuningError) as error:
         _require_toolchain(getattr(error, "trials", ()))
         _pass_over(problem, error)

@@ -9,8 +9,9 @@ from functools import cache
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
-from tilecast.kernels.catalogue import candidate_from
+from tilecast.kernels.catalogue import candidate_from, has_counts
 from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.vendor_family import VENDOR
 from tilecast.predictor.measurements import Measurements
 from tilecast.predictor.provenance import Provenance
 from tilecast.store.entries import Conditions, standing, stored_config
@@ -35,7 +36,9 @@ def stored_measurements(store: Store, conditions: Conditions) -> Measurements:
 def provenance_of(conditions: Conditions) -> Provenance:
     device, _, compiler, timing, kernels = conditions
     # Builds of one version differ too little for a model to care.
-    return Provenance(device, compiler.partition(";")[0], timing, kernels)
+    compiler = compiler.partition(";")[0]
+    trained = (each for each in kernels.split() if not each.startswith(f"{VENDOR.kernel}@"))
+    return Provenance(device, compiler, timing, " ".join(trained))
 
 
 def newest_conditions(store: Store, hardware: Hardware) -> Conditions | None:
@@ -64,5 +67,5 @@ def _problem(key: str) -> Gemm | None:
 def _candidate(kernel: str, config: str) -> Candidate | None:
     if (knobs := stored_config(config)) is None:
         return None
-    sound = all(type(value) is int and value > 0 for value in knobs.values())
-    return candidate_from(kernel, knobs) if sound else None
+    candidate = candidate_from(kernel, knobs)
+    return candidate if candidate and has_counts(candidate) else None
