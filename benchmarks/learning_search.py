@@ -49,7 +49,9 @@ def predictions(problem, configs):
     known = sizes | dict(configs[0])
     names = GemmNames.of({role: role for role in ROLES if role in known})
     gemm = Gemm(**{"dtype": "bf16"} | sizes)
-    return predicted_times(names, load_hardware("h100"), gemm, configs, sizes)
+    return predicted_times(
+        names, load_hardware("h100"), gemm, {config: dict(config) for config in configs}
+    )
 
 
 def replay(table, problems, with_model):

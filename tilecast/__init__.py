@@ -21,6 +21,7 @@ from tilecast.selector import Selector
 
 # What a lookup does not need is imported on first use, by the module that holds it.
 _LAZY = {
+    "autotuning.decorator": ("autotune", "perf_model"),
     "bench.isolation": ("Isolation",),
     "bench.timing": ("Timing",),
     "files.tensile": ("load_library",),
@@ -35,6 +36,7 @@ _LAZY = {
     "results": ("Explanation", "TuneResult", "TuningError"),
 }
 if TYPE_CHECKING:
+    from tilecast.autotuning.decorator import autotune, perf_model
     from tilecast.bench.isolation import Isolation
     from tilecast.bench.timing import Timing
     from tilecast.files.tensile import load_library
@@ -82,11 +84,13 @@ __all__ = [
     "TuneResult",
     "TuningError",
     "UnavailableError",
+    "autotune",
     "covering_problems",
     "evaluate",
     "load_hardware",
     "load_library",
     "load_model",
+    "perf_model",
     "predict",
     "sweep",
     "train",

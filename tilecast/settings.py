@@ -14,6 +14,8 @@ from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.hardware_models.paths import PathLike, user_path
 from tilecast.store.folder import Store
 
+AUTOTUNE_MODES = ("guided", "full", "predict")
+
 _SWITCHES = {"": None} | dict.fromkeys(("1", "true", "yes", "on"), True)
 _SWITCHES |= dict.fromkeys(("0", "false", "no", "off"), False)
 # Not TMPDIR, which a scheduler sets apart for each job on a host.
@@ -34,6 +36,8 @@ class Settings(NamedTuple):
     homes: tuple[Path, ...]
     # Whether HIP counts an RDNA GPU's compute units in pairs.
     counts_pairs: bool
+    # The mode of a decorator that names none.
+    autotune: str
 
     @classmethod
     def from_environment(cls) -> Settings:
@@ -58,6 +62,7 @@ class Settings(NamedTuple):
             shared=_switch("SHARED"),
             homes=(local,) if (local := _path("LOCAL")) else tuple(homes),
             counts_pairs=os.environ.get("GPU_ENABLE_WGP_MODE", "").strip() != "0",
+            autotune=_choice("AUTOTUNE", AUTOTUNE_MODES),
         )
 
     def open_store(self, folder: PathLike | None) -> Store:
@@ -71,6 +76,12 @@ def _text(name: str) -> str:
 
 def _path(name: str) -> Path | None:
     return user_path(_text(name), f"TILECAST_{name}") if _text(name) else None
+
+
+def _choice(name: str, choices: tuple[str, ...]) -> str:
+    if (text := _text(name).lower() or choices[0]) not in choices:
+        raise InvalidInputError(f"TILECAST_{name} is {text!r}; use {', '.join(choices)}")
+    return text
 
 
 def _switch(name: str) -> bool | None:

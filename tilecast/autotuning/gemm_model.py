@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from numbers import Integral
@@ -53,9 +53,6 @@ class GemmNames:
         checked = Gemm(1, 1, 1, dtype, layout or "NT")
         return cls(roles, checked.dtype, layout and checked.layout)
 
-    def names(self) -> list[str]:
-        return [name for name in self.roles.values() if isinstance(name, str)]
-
     def problem(self, arguments: Mapping[str, Any]) -> Gemm | None:
         """None for an empty one. A and B are taken to be the first two matrices."""
         m, n, k, batch = (self._number(role, arguments) for role in (*_SIZES, "batch"))
@@ -92,18 +89,17 @@ def predicted_times(
     names: GemmNames,
     hardware: Hardware,
     problem: Gemm,
-    configs: Iterable[Point],
-    arguments: Mapping[str, Any],
+    calls: Mapping[Point, Mapping[str, Any]],
 ) -> dict[Point, float]:
-    """In microseconds, of the configs that are expected to fit the device."""
+    """In microseconds, of the configs that are expected to fit, from each one's arguments."""
     if hardware.speeds is None:
         return {}
-    knobs = {config: names.knobs({**arguments, **dict(config)}, hardware) for config in configs}
-    times = times_of(hardware, problem, tuple(dict.fromkeys(knobs.values())))
+    knobs = {config: names.knobs(arguments, hardware) for config, arguments in calls.items()}
+    times = _times_of(hardware, problem, tuple(dict.fromkeys(knobs.values())))
     return {config: times[values] for config, values in knobs.items() if values in times}
 
 
-def times_of(
+def _times_of(
     hardware: Hardware, problem: Gemm, tilings: tuple[tuple[int, ...], ...]
 ) -> dict[tuple[int, ...], float]:
     ranker = _ranker(hardware, variant_of(problem), tilings)

@@ -14,6 +14,11 @@ PROBLEM_KEY = re.compile(
 )
 
 
+def autotune_prefix(kernel: str) -> str:
+    """A decorated kernel's problems go on with their values as JSON."""
+    return f"triton {kernel} "
+
+
 def sizes_key(problem: Gemm) -> str:
     return f"gemm {problem.m}x{problem.n}x{problem.k} "
 

@@ -45,9 +45,8 @@ def newest_conditions(store: Store, hardware: Hardware) -> Conditions | None:
         whole = conditions.compute_units == hardware.limits.compute_units
         return whole and provenance_of(conditions).is_from(hardware)
 
-    return next(
-        filter(describes, (each.key.conditions for each in standing(store.entries()))), None
-    )
+    searches = standing(store.entries_like("gemm "))
+    return next(filter(describes, (each.key.conditions for each in searches)), None)
 
 
 def _problem(key: str) -> Gemm | None:

@@ -1,0 +1,216 @@
+"""The decorated kernel."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+from triton.runtime import autotuner
+
+from tilecast.autotuning import vllm
+from tilecast.autotuning.call import Call, Kernel, compiling, digest
+from tilecast.autotuning.chooser import Choice, Chooser, Question
+from tilecast.autotuning.journal import Tuning
+from tilecast.autotuning.keys import config_points, problem_of
+from tilecast.autotuning.options import Options
+from tilecast.bench.torch_device import device_at
+from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.hardware_models.paths import PathLike
+from tilecast.predictor.likeness import Point
+
+_DTYPE, _NONE = repeat("dtype"), repeat(None)
+# The interpreter patches Triton's modules for the length of a launch.
+_interpreting = threading.RLock()
+
+
+class Autotuner(autotuner.Autotuner):  # type: ignore[misc]
+    """A subclass of Triton's, so that `torch.compile` and other tools know what it is."""
+
+    def __init__(
+        self,
+        fn: Any,
+        configs: Sequence[Any],
+        key: Sequence[str],
+        pruning: Mapping[str, Any],
+        options: Options,
+    ) -> None:
+        self._kernel = kernel = Kernel(fn)
+        options.require_known(kernel.name, fn.arg_names)
+        super().__init__(
+            *(fn, fn.arg_names, list(configs), list(key), options.zeroed, options.restored),
+            pre_hook=options.pre_hook,
+            post_hook=options.post_hook,
+            prune_configs_by=dict(pruning),
+        )
+        self._options, self._choosers = options, dict[int | None, Chooser]()
+        self._choosing = threading.RLock()
+        self._device_index = (lambda: None) if kernel.is_interpreted else torch.cuda.current_device
+        self.best_config: Any = None
+        self.configs_timings: dict[Any, list[float]] = {}
+        # How many new keys each source has answered.
+        self.sources: Counter[str] = Counter()
+        if kernel.is_interpreted:
+            self.run = self._run_alone  # type: ignore[method-assign]
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        """Every launch passes through here, so the way of a known key is kept short."""
+        named = dict(zip(self.arg_names, args), **kwargs)  # noqa: B905
+        dtypes = map(getattr, named.values(), _DTYPE, _NONE)
+        key = (*map(named.get, self.keys), *filter(None, dtypes), self._device_index())
+        config = self.configs[0] if len(self.configs) == 1 else self.cache.get(key)
+        if config is None:
+            return self._run_new(key, self._call(args, kwargs))
+        self.best_config, knobs = config, config.all_kwargs()
+        if config.pre_hook is not None:
+            config.pre_hook(named | knobs)
+        return self.fn.run(*args, **kwargs, **knobs)
+
+    def warmup(self, *args: Any, **kwargs: Any) -> list[Any]:
+        """Compiles every config that pruning leaves, in parallel, and launches none."""
+        mocks = tuple(map(triton.MockTensor.wrap_dtype, args))
+        call = self._call(mocks, kwargs)
+        legal = self._legal(call)
+        work = [(call, legal[config]) for config in self._shortlist(call, legal)]
+        with compiling(device_at(self._device_index()), work) as futures:
+            return [future.result() for future in futures]
+
+    def tunings(self) -> list[Tuning]:
+        """The measured searches that hold on the current device, stored ones too, oldest first."""
+        with self._choosing:
+            return list(self._chooser().journal.current)
+
+    def export_vllm(
+        self,
+        folder: PathLike,
+        *,
+        n: int,
+        experts: int | None = None,
+        k: int | None = None,
+        tokens: str = "M",
+        per_token: int = 1,
+        where: Mapping[str, object] | None = None,
+        dtype: str | None = None,
+        block_shape: Sequence[int] | None = None,
+    ) -> Path:
+        """Writes the measured winners as the tuned-config file that vLLM loads.
+
+        Give `experts` for a fused MoE layer or `k` for a dense block-FP8 one. `tokens` is the key
+        that holds `per_token` times the token count, and `where` picks values of the other keys.
+        """
+        name = vllm.file_name(
+            device_at(self._device_index()).product, n, experts, k, dtype, block_shape
+        )
+        gemm = self._options.gemm
+        table = vllm.table_of(self.tunings(), tokens, per_token, where or {}, gemm and gemm.roles)
+        return vllm.write(folder, name, table)
+
+    def _run_alone(self, *args: Any, **kwargs: Any) -> Any:
+        with _interpreting:
+            return Autotuner.run(self, *args, **kwargs)
+
+    def _call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+        if len(args) > len(self.arg_names):
+            raise TypeError(f"{self._kernel.name} takes {len(self.arg_names)} arguments at most")
+        call = Call(self._kernel, dict(zip(self.arg_names, args, strict=False)), kwargs)
+        knobs = {name for config in self.configs for name in config.kwargs}
+        if both := sorted(
+            (knobs | set(self.configs[0].all_kwargs())) & (kwargs | call.positional).keys()
+        ):
+            raise InvalidInputError(
+                f"the call of {self._kernel.name} and its configs both give {', '.join(both)}; "
+                "leave that to the configs"
+            )
+        return call
+
+    def _run_new(self, key: tuple[Any, ...], call: Call) -> Any:
+        # A guess made for want of a chance to time is not kept, so a later call tunes.
+        may_launch = not (call.keywords.get("warmup") or device_at(key[-1]).is_capturing())
+        with self._choosing:
+            if (config := self.cache.get(key)) is not None:
+                return self._launch(call, config)
+            started, chooser = time.perf_counter(), self._chooser()
+            legal, errors = self._legal(call), list[Exception]()
+            problem, offered = problem_of(call.arguments, self.keys), self._offered()
+            while legal:
+                question = Question(
+                    call, problem, legal, offered, partial(self._shortlist, call, legal)
+                )
+                choice = chooser.choose(question, may_launch) if len(legal) > 1 else None
+                point = choice.config if choice else next(iter(legal))
+                if choice and choice.tuning:
+                    self._publish(choice, legal, time.perf_counter() - started)
+                try:
+                    launched = self._launch(call, legal[point])
+                except Exception as error:
+                    if choice and choice.tuning:
+                        raise
+                    # It was not tried on this call, and may not build for it.
+                    errors.append(error)
+                    legal = {each: config for each, config in legal.items() if each != point}
+                    continue
+                self.sources[choice.source if choice else "only"] += 1
+                if may_launch:
+                    self.cache[key] = legal[point]
+                return launched
+        errors[0].add_note(f"no config of {self._kernel.name} worked; this was the first failure")
+        raise errors[0]
+
+    def _launch(self, call: Call, config: Any) -> Any:
+        self.best_config = config
+        if config.pre_hook is not None:
+            config.pre_hook(call.named(config))
+        return call.run(config)
+
+    def _publish(self, choice: Choice, configs: Mapping[Point, Any], seconds: float) -> None:
+        """Under Triton's names, and in its milliseconds. Only measurements appear."""
+        assert choice.tuning
+        self.bench_time, attempts = seconds, choice.tuning.attempts
+        self.configs_timings = {
+            configs[config]: [attempt.time_us / 1e3] * 3
+            for config, attempt in attempts.items()
+            if attempt.time_us
+        }
+        if triton.knobs.autotuning.print:
+            print(
+                f"tilecast tuned {self._kernel.name} for {dict(choice.tuning.problem)} in "
+                f"{seconds:.2f} s, trying {len(attempts)} of {len(configs)} configs: "
+                f"{configs[choice.config]} took {attempts[choice.config].time_us:.1f} us"
+            )
+
+    def _chooser(self) -> Chooser:
+        if (index := self._device_index()) not in self._choosers:
+            device = device_at(index)
+            self._choosers[index] = Chooser(self._kernel, self.keys, self._options, device)
+        return self._choosers[index]
+
+    def _offered(self) -> str:
+        return _digest_of(frozenset(config_points(self.configs)))
+
+    def _legal(self, call: Call) -> dict[Point, Any]:
+        configs = self.configs
+        if self.early_config_prune:
+            configs = self.early_config_prune(list(configs), dict(call.positional), **call.keywords)
+        if not (legal := config_points(configs or ())):
+            raise InvalidInputError(f"early_config_prune left no config of {self._kernel.name}")
+        return legal
+
+    def _shortlist(self, call: Call, legal: Mapping[Point, Any]) -> list[Point]:
+        top_k = self.configs_top_k
+        if isinstance(top_k, float):
+            top_k = max(int(len(self.configs) * top_k), 1)
+        if not self.perf_model or len(legal) <= top_k:
+            return list(legal)
+        return sorted(legal, key=lambda each: self.perf_model(**call.named(legal[each])))[:top_k]
+
+
+@lru_cache(maxsize=256)
+def _digest_of(configs: frozenset[Point]) -> str:
+    return digest(repr(sorted(map(repr, configs))))

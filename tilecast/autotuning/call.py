@@ -1,0 +1,107 @@
+"""One call of a user's kernel, and launching or compiling it with a config."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import triton
+from triton.runtime.autotuner import Heuristics
+from triton.runtime.cache import triton_key
+
+from tilecast.bench.builder import parallel_builds
+from tilecast.bench.torch_device import Device
+from tilecast.hardware_models.errors import InvalidInputError
+
+
+class Kernel:
+    """What the decorator wraps: a `triton.jit` function, under any other decorators."""
+
+    def __init__(self, fn: Any) -> None:
+        if not (hasattr(fn, "arg_names") and hasattr(fn, "run")):
+            raise InvalidInputError(f"{fn!r} is no Triton kernel; put @triton.jit below autotune")
+        self.fn, layers = fn, [fn]
+        while not inspect.isfunction(layers[-1].fn):
+            layers.append(layers[-1].fn)
+        self._jit, self._function = layers[-1], layers[-1].fn
+        self._heuristics = [each.values for each in layers if isinstance(each, Heuristics)]
+        self.name = f"{self._function.__module__}.{self._function.__qualname__}"
+        self.is_interpreted = not isinstance(self._jit, triton.JITFunction)
+        parameters = inspect.signature(self._function).parameters.values()
+        self.constants = {each.name for each in parameters if "constexpr" in str(each.annotation)}
+        self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+
+    @cached_property
+    def version(self) -> str:
+        """Triton's own digest covers the functions that it calls too."""
+        source = inspect.getsource(self._function) if self.is_interpreted else self._jit.cache_key
+        return digest(source)
+
+    @cached_property
+    def compiler(self) -> str:
+        build = "" if self.is_interpreted else f"; build {digest(triton_key())}"
+        return f"triton {triton.__version__}{build}"
+
+    def completed(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """With the values that heuristics and defaults would add."""
+        arguments = dict(arguments)
+        for values in self._heuristics:
+            for name, heuristic in values.items():
+                arguments[name] = heuristic(arguments)
+        return self.defaults | arguments
+
+
+class Call(NamedTuple):
+    kernel: Kernel
+    positional: dict[str, Any]
+    # With `grid` and `warmup`.
+    keywords: dict[str, Any]
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The kernel's own, in its order."""
+        given = self.positional | self.keywords
+        return {name: given[name] for name in self.kernel.fn.arg_names if name in given}
+
+    def replacing(self, arguments: Mapping[str, Any]) -> Call:
+        positional = {name: arguments[name] for name in self.positional}
+        keywords = {name: arguments.get(name, value) for name, value in self.keywords.items()}
+        return Call(self.kernel, positional, keywords)
+
+    def named(self, config: Any) -> dict[str, Any]:
+        """What a hook is given."""
+        return {**self.positional, **self.keywords, **config.all_kwargs()}
+
+    def run(self, config: Any, **overrides: Any) -> Any:
+        """Without any hook."""
+        keywords = self.keywords | config.all_kwargs() | overrides
+        return self.kernel.fn.run(*self.positional.values(), **keywords)
+
+
+@contextmanager
+def compiling(device: Device, work: Sequence[tuple[Call, Any]]) -> Iterator[list[Future[Any]]]:
+    """Each call with its config, in threads: most of a compilation leaves the interpreter free."""
+
+    def compile_one(call: Call, config: Any) -> Any:
+        with device.current():
+            return call.run(config, warmup=True)
+
+    if work and device.is_real:
+        # Both are made on first use, and threads that raced to them would each make their own.
+        kernel = work[0][0].kernel
+        kernel.compiler  # noqa: B018
+        kernel._jit.device_caches[triton.runtime.driver.active.get_current_device()]
+    pool = ThreadPoolExecutor(parallel_builds())
+    try:
+        yield [pool.submit(compile_one, *each) for each in work]
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]

@@ -1,0 +1,251 @@
+"""Trying configs on one call: compiling, comparing outputs and timing, all on copies."""
+
+from __future__ import annotations
+
+import math
+import random
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import as_completed
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+
+from tilecast.autotuning.call import Call, compiling
+from tilecast.autotuning.options import Options
+from tilecast.bench.agreement import Ballot, same_bits
+from tilecast.bench.device_lock import DeviceLock
+from tilecast.bench.scratch import Operand, Scratch
+from tilecast.bench.torch_device import Device, Sampler
+from tilecast.kernels.trial import Status
+from tilecast.predictor.likeness import Point
+
+# Samples for every config, for those near the leader, and then afresh for the last few.
+_FIRST_SAMPLES, _CONTENDER_SAMPLES, _FINAL_SAMPLES = 2, 5, 9
+_CONTENDS_WITHIN, _FINAL_WITHIN, _FINALISTS = 1.15, 1.05, 4
+# A config whose samples add up to this gets no more in that round.
+_ROUND_LIMIT_US = 1e5
+_QUANTILES = (0.5, 0.2, 0.8)
+
+
+class Attempt(NamedTuple):
+    """What happened to one config. `time_us` is only ever a measurement."""
+
+    status: Status
+    time_us: float | None = None
+    samples: int = 0
+    reason: str | None = None
+
+
+class Contest:
+    def __init__(
+        self,
+        call: Call,
+        configs: Mapping[Point, Any],
+        options: Options,
+        device: Device,
+        lock: DeviceLock,
+    ) -> None:
+        self._call, self._configs, self._options = call, configs, options
+        self._device, self._lock = device, lock
+        self._scratch = Scratch(call.arguments, device.room_bytes())
+        self._places = {config: place for place, config in enumerate(configs)}
+        # Each config that has run, with its own view of the copies.
+        self._entrants: dict[Point, Call] = {}
+        self._samples_us: dict[Point, list[float]] = {}
+        self._failures: dict[Point, Attempt] = {}
+        self._spoilt: list[Operand] = []
+        self._ballot = self._new_ballot()
+        self._shuffler = random.Random(0)
+        self.errors: list[Exception] = []
+
+    @property
+    def sound(self) -> list[Point]:
+        """Those that ran and agree with most others."""
+        return [config for config in self._ballot.majority if config not in self._failures]
+
+    @property
+    def is_unanimous(self) -> bool:
+        return len(self.sound) > 1 and not self._ballot.dissenters
+
+    @property
+    def dispute(self) -> tuple[list[Point], str]:
+        """The configs that were outvoted, and on which arguments."""
+        return self._ballot.dissenters, ", ".join(sorted(self._ballot.disputed))
+
+    def enter(self, configs: Sequence[Point]) -> None:
+        """Compiles them together, and runs each once as it becomes ready."""
+        calls = {config: self._call.replacing(self._scratch.arguments()) for config in configs}
+        # A hook may shape a descriptor, which is part of what is compiled.
+        ready = [c for c in configs if self._survives(c, partial(self._shape, c, calls[c]))]
+        with compiling(self._device, [(calls[c], self._configs[c]) for c in ready]) as futures:
+            owners = dict(zip(futures, ready, strict=True))
+            for future in as_completed(futures) if self._device.is_real else futures:
+                if self._survives(config := owners[future], future.result, Status.COMPILE_FAILED):
+                    self._entrants[config] = calls[config]
+                    self._vote(config)
+        if self._options.check and not (self._ballot.written or self._spoilt):
+            self._spoil_outputs()
+
+    def time(self) -> None:
+        """All that have not been, and the contenders among them some more."""
+        self._reach(self.sound, _FIRST_SAMPLES)
+        self._reach(self._near_leader(_CONTENDS_WITHIN), _CONTENDER_SAMPLES)
+
+    def settle(self) -> None:
+        """Times the best few side by side: they may come from different batches and clocks."""
+        finalists = self._near_leader(_FINAL_WITHIN)[:_FINALISTS]
+        if len(finalists) > 1 and self._device.is_real and not self._options.do_bench:
+            for config in finalists:
+                del self._samples_us[config][:-1]
+            self._reach(finalists, _FINAL_SAMPLES)
+        if self._options.pre_hook and (best := self._near_leader(1)):
+            arguments = self._entrants[best[0]].named(self._configs[best[0]])
+            self._options.pre_hook(arguments, reset_only=True)
+
+    def attempts(self) -> dict[Point, Attempt]:
+        """The fastest first, and ties in the order of the configs."""
+        taken = {config: self._samples_us[config] for config in self._near_leader(math.inf)}
+        timed = {c: Attempt(Status.TIMED, statistics.median(s), len(s)) for c, s in taken.items()}
+        outvoted, arguments = self.dispute
+        wrong = Attempt(Status.WRONG_OUTPUT, reason=f"disagrees with the others on {arguments}")
+        return timed | dict.fromkeys(outvoted, wrong) | self._failures
+
+    def _new_ballot(self) -> Ballot[Point]:
+        return Ballot(self._scratch.operands, self._options.is_compared, self._places.__getitem__)
+
+    def _shape(self, config: Point, call: Call) -> None:
+        if hook := self._configs[config].pre_hook:
+            self._reset(self._scratch.operands)
+            hook(call.named(self._configs[config]))
+
+    def _vote(self, config: Point) -> None:
+        self._reset(self._scratch.operands)
+        # Before the post-hook, which may put the outputs back.
+        if self._survives(config, partial(self._launch, config, finish=False)):
+            try:
+                self._ballot.cast(config)
+            except RuntimeError as error:
+                error.add_note(f"tilecast had just launched the config {self._configs[config]}")
+                raise
+            self._finish(config, None)
+
+    def _spoil_outputs(self) -> None:
+        """Nothing changed, so the outputs held the answer already: idle configs would pass."""
+        for operand in self._scratch.operands:
+            if not operand.copy.is_floating_point():
+                continue  # It may hold indices.
+            ones = operand.copy.new_ones(()).expand(operand.copy.shape)
+            for config in self.sound[:_FINALISTS]:
+                self._reset(self._scratch.operands)
+                operand.copy.fill_(1)
+                self._survives(config, partial(self._launch, config))
+                if not same_bits(operand.copy, ones):
+                    self._spoilt.append(operand)
+                    break
+        if self._spoilt:
+            voters, self._ballot = self.sound, self._new_ballot()
+            for config in voters:
+                self._vote(config)
+
+    def _reset(self, operands: Sequence[Operand]) -> None:
+        self._scratch.restore(operands)
+        for operand in operands:
+            if operand.argument in self._options.zeroed:
+                operand.copy.fill_(0)
+            elif any(operand is each for each in self._spoilt):
+                operand.copy.fill_(1)
+
+    def _launch(self, config: Point, finish: bool = True) -> None:
+        call, chosen, pre_hook = (
+            self._entrants[config],
+            self._configs[config],
+            self._options.pre_hook,
+        )
+        for hook in filter(None, (chosen.pre_hook, pre_hook)):
+            hook(call.named(chosen))
+        try:
+            call.run(chosen)
+        except Exception as error:
+            self._finish(config, error)
+            raise
+        if finish:
+            self._finish(config, None)
+
+    def _finish(self, config: Point, error: Exception | None) -> None:
+        if hook := self._options.post_hook:
+            hook(self._entrants[config].named(self._configs[config]), exception=error)
+
+    def _survives(
+        self, config: Point, step: Callable[[], object], status: Status = Status.RUN_FAILED
+    ) -> bool:
+        try:
+            step()
+        except torch.OutOfMemoryError:
+            raise  # That is no fault of the config's.
+        except Exception as error:
+            self.errors.append(error)
+            last_line = str(error).strip().rpartition("\n")[2]
+            self._failures[config] = Attempt(status, reason=f"{type(error).__name__}: {last_line}")
+        return config not in self._failures
+
+    def _near_leader(self, ratio: float) -> list[Point]:
+        """Noise only adds time, so a config's fastest sample says whether it may be as good."""
+        taken = {c: samples for c in self.sound if (samples := self._samples_us.get(c))}
+        order = sorted(taken, key=lambda c: (statistics.median(taken[c]), self._places[c]))
+        bound_us = ratio * statistics.median(taken[order[0]]) if order else 0
+        return [config for config in order if min(taken[config]) <= bound_us]
+
+    def _reach(self, configs: Iterable[Point], count: int) -> None:
+        is_ours = self._device.is_real and not self._options.do_bench
+        owed = {config: self._owed(config, count if is_ours else 1) for config in configs}
+        queue: list[Point] = []
+        for turn in range(max(owed.values(), default=0)):
+            block = [config for config, wanted in owed.items() if wanted > turn]
+            queue += self._shuffler.sample(block, len(block))
+        if not queue:
+            return
+        with self._lock.turn():
+            if is_ours:
+                self._sample(queue)
+                return
+            for config in queue:
+                step = self._bench if self._options.do_bench else lambda c: self._sample([c])
+                self._survives(config, partial(step, config))
+
+    def _owed(self, config: Point, count: int) -> int:
+        taken = self._samples_us.setdefault(config, [])
+        return min(count, math.ceil(_ROUND_LIMIT_US / min(taken, default=1))) - len(taken)
+
+    def _sample(self, queue: Sequence[Point]) -> None:
+        """Each launch starts from the caller's values: a counter or a sum must not run away."""
+        written = [self._scratch.operands[place] for place in self._ballot.written]
+        launches = [partial(self._survives, c, partial(self._launch, c)) for c in queue]
+        times_us = self._sampler(launches, partial(self._reset, self._named_operands + written))
+        for config, time_us in zip(queue, times_us, strict=True):
+            self._samples_us[config].append(max(time_us, 1e-3))
+
+    def _bench(self, config: Point) -> None:
+        """The caller's timer sees one function, so only what Triton would reset is reset in it."""
+
+        def launch() -> None:
+            self._reset(self._named_operands)
+            self._launch(config)
+
+        assert self._options.do_bench
+        self._reset(self._scratch.operands)
+        answer = self._options.do_bench(launch, quantiles=_QUANTILES)
+        time_ms = float(answer[0] if isinstance(answer, Sequence) else answer)
+        if not 0 <= time_ms < math.inf:
+            raise ValueError(f"do_bench gave {time_ms}, which is no time")
+        self._samples_us[config].append(max(1e3 * time_ms, 1e-3))
+
+    @cached_property
+    def _named_operands(self) -> list[Operand]:
+        names = (*self._options.zeroed, *self._options.restored)
+        return [operand for operand in self._scratch.operands if operand.argument in names]
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        return self._device.sampler()
