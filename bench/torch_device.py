@@ -64,7 +64,7 @@ class TorchGpu:
         self.compute_units: int = self._properties.multi_processor_count
         if self._vendor == "amd" and self._properties.warp_size == 32:
             self.compute_units *= 2  # HIP counts an RDNA GPU's in pairs.
-        self.id: str | None = str(self._properties.uuid).replace("-", "")
+        self.id: str | None = _lock_name(self._properties)
 
     @cached_property
     def hardware(self) -> Hardware:
@@ -98,6 +98,13 @@ class TorchGpu:
     def sampler(self) -> Sampler:
         size = _FILLER_BYTES[self._vendor] // 4
         return _HeldTimer(torch.empty(size, dtype=torch.float32, device=f"cuda:{self._index}"))
+
+
+def _lock_name(facts: Any) -> str:
+    """The same as tilecast's own drivers give it."""
+    if torch.version.hip:
+        return f"hip-{facts.pci_domain_id:04x}-{facts.pci_bus_id:02x}-{facts.pci_device_id:02x}"
+    return f"cuda-{str(facts.uuid).replace('-', '')}"
 
 
 class _HeldTimer:

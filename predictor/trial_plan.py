@@ -18,11 +18,15 @@ _COLD_BATCH, _BATCH = 12, 6
 # hundred times as much as timing it, but only once.
 _WORTHWHILE_GAIN, _WORTH_COMPILING = 0.002, 0.004
 _LEAST_LESSONS_TO_SKIP = 3
+# The usual budget is the larger of this count and this share of the space.
+_USUAL_BUDGET, _USUAL_SHARE = 64, 1 / 16
+# A first search goes on for this share whatever it expects: it has too little to judge by.
+_LEAST_COLD_SHARE = 1 / 4
 
 
 class Effort(NamedTuple):
-    # The most configs to try on one problem, unless all of them fail.
-    budget: int = 64
+    # The most configs to try on one problem, unless all of them fail. None is the usual.
+    budget: int | None = None
     # Whether to stop once no config is expected to gain enough.
     stops_early: bool = True
     seed: int = 0
@@ -43,6 +47,7 @@ class TrialPlan:
         self._configs, self._lessons, self._effort = configs, lessons, effort or Effort()
         self._places = {config: place for place, config in enumerate(configs)}
         self._surrogate = Surrogate(configs, problem, lessons, predicted_us)
+        self._budget = self._effort.budget or max(_USUAL_BUDGET, int(_USUAL_SHARE * len(configs)))
         self._is_cold = not (lessons or predicted_us)
         self._hurdles = np.array(
             [_WORTHWHILE_GAIN if config in compiled else _WORTH_COMPILING for config in configs]
@@ -65,7 +70,7 @@ class TrialPlan:
 
     def next_batch(self) -> list[Point]:
         timed = {place: us for place, us in self._times_us.items() if us}
-        tried, budget = len(self._times_us), self._effort.budget
+        tried, budget = len(self._times_us), self._budget
         room = min(_COLD_BATCH if self._is_cold else _BATCH, int(self._untried.sum()))
         if tried < budget or timed:
             room = min(room, budget - tried)
@@ -73,9 +78,10 @@ class TrialPlan:
             return self._take(self._opening(room))
         leader = min(timed, key=timed.__getitem__) if timed else self._first_guess()
         batch = self._take([leader]) if not timed and room > 0 else []
+        is_early = self._is_cold and tried < _LEAST_COLD_SHARE * len(self._configs)
         while len(batch) < room:
             merits = np.where(self._untried, self._surrogate.gains(leader) / self._hurdles, -1)
-            if merits.max() < 1 and self._effort.stops_early:
+            if merits.max() < 1 and self._effort.stops_early and not is_early:
                 break
             batch += self._take([int(merits.argmax())])
         return batch
@@ -98,8 +104,8 @@ class TrialPlan:
         self._surrogate.observe(self._times_us)
 
     def _opening(self, room: int) -> list[int]:
-        untried = np.flatnonzero(self._untried).tolist()
-        if len(self._configs) <= min(SMALL_SPACE, self._effort.budget):
+        untried: list[int] = np.flatnonzero(self._untried).tolist()
+        if len(self._configs) <= min(SMALL_SPACE, self._budget):
             return untried
         return random.Random(self._effort.seed).sample(untried, room)
 

@@ -108,8 +108,8 @@ class Autotuner(autotuner.Autotuner):  # type: ignore[misc]
         name = vllm.file_name(
             device_at(self._device_index()).product, n, experts, k, dtype, block_shape
         )
-        gemm = self._options.gemm
-        table = vllm.table_of(self.tunings(), tokens, per_token, where or {}, gemm and gemm.roles)
+        roles = self._options.gemm.roles if self._options.gemm else {}
+        table = vllm.table_of(self.tunings(), tokens, per_token, where or {}, roles)
         return vllm.write(folder, name, table)
 
     def _run_alone(self, *args: Any, **kwargs: Any) -> Any:

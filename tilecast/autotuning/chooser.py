@@ -100,7 +100,8 @@ class Chooser:
             if tuning.offered == question.offered and tuning.winner in question.configs
             if tuning.search == "full" or self.mode != "full"
         ]
-        if (sure := self._sure.get(self._experience.bucket(question.problem))) in question.configs:
+        sure = self._sure.get(self._experience.bucket(question.problem))
+        if sure and sure in question.configs:
             choices.append(Choice(sure, "predicted"))
         vouched = (c for c in choices if self._experience.vouches(question.problem, c.config))
         return next(itertools.chain(vouched, choices), None)
@@ -206,7 +207,7 @@ class Chooser:
         ]
         predicted_us = self._predicted(question, self._gemm(question), configs)
         # The interpreter is slow, and its times are of no use.
-        usual = Effort().budget if self._device.is_real or self._options.do_bench else SMALL_SPACE
+        usual = None if self._device.is_real or self._options.do_bench else SMALL_SPACE
         effort = Effort(self._options.budget or usual)
         compiled = self._experience.compiled(problem)
         return TrialPlan(configs, problem, lessons, predicted_us, compiled, effort)

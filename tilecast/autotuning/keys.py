@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from numbers import Integral
@@ -11,6 +12,8 @@ from typing import Any
 from tilecast.bench.scratch import tensors_in
 from tilecast.kernels.foreign import Value
 from tilecast.predictor.likeness import ALIGNMENT, Point, is_size, point_of
+
+_ADDRESS = re.compile(" at 0x[0-9a-f]+")
 
 
 def plain(value: Any) -> Value:
@@ -23,9 +26,9 @@ def plain(value: Any) -> Value:
         return int(value)
     if isinstance(value, tuple | list):
         return f"({', '.join(str(plain(each)) for each in value)})"
-    if hasattr(value, "data_ptr") or type(value).__repr__ is object.__repr__:
+    if hasattr(value, "data_ptr"):
         return type(value).__name__
-    return str(getattr(value, "__qualname__", value))
+    return _ADDRESS.sub("", str(getattr(value, "__qualname__", value)))
 
 
 def config_points(configs: Iterable[Any]) -> dict[Point, Any]:

@@ -62,7 +62,7 @@ def table_of(
     tokens: str,
     per_token: int,
     where: Mapping[str, object],
-    roles: Mapping[str, str | int] | None,
+    roles: Mapping[str, str | int],
 ) -> Table:
     """By token count, rising. The newest tuning of a count stands."""
     if not is_size(per_token):
@@ -80,7 +80,7 @@ def table_of(
         max(int(problem[tokens]) // per_token, 1): tuning.winner
         for problem, tuning in zip(problems, chosen, strict=True)
     }
-    return {str(count): _entry(winners[count], roles or {}) for count in sorted(winners)}
+    return {str(count): _entry(winners[count], roles) for count in sorted(winners)}
 
 
 def write(folder: PathLike, name: str, table: Table) -> Path:
