@@ -116,7 +116,7 @@ class Matmul:
         self.arguments = (self.a, self.b, self.out, m, n, k)
 
     def grid(self, meta):
-        return (-(-meta["m"] // meta["block_m"]) * -(-meta["n"] // meta["block_n"]),)
+        return (triton.cdiv(meta["m"], meta["block_m"]) * triton.cdiv(meta["n"], meta["block_n"]),)
 
     def expected(self):
         return self.a @ self.b.T
@@ -152,7 +152,7 @@ class Attention:
         self.arguments = (*self.inputs, self.out, lanes, seq, causal, scale, head_dim)
 
     def grid(self, meta):
-        return (meta["lanes"] * -(-meta["seq"] // meta["block_m"]),)
+        return (meta["lanes"] * triton.cdiv(meta["seq"], meta["block_m"]),)
 
     def expected(self):
         """Of the first lane."""

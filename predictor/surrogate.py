@@ -34,9 +34,9 @@ class _Sharing(NamedTuple):
     own: float
 
 
-# The lessons choose among these, by their likelihood. The first serves until there are two.
+# The lessons choose among these, by their likelihood. The first is the most cautious.
 _SHARINGS = (_Sharing(0.3, 0.6, 0.1), _Sharing(0.6, 0.38, 0.02), _Sharing(0.97, 0.03, 0.0))
-_NEARBY_OCTAVES = 5.0
+_NEARBY_OCTAVES, _FAMILIAR_OCTAVES = 5.0, 2.0
 _CONFIG_REACH = 4.0
 # In units of a loss's variance: a problem's best time is not known, and timing is noisy.
 _OFFSET, _NOISE = 2.0, 0.002
@@ -135,7 +135,9 @@ class Surrogate:
             misfit = len(errors) * math.log(np.square(_whitened(factor, errors)).sum() + 1e-9)
             return misfit + 2 * np.log(factor.diagonal()).sum(), factor, shared[owner, -1]
 
-        sharings = _SHARINGS if len(lessons) > 1 else _SHARINGS[:1]
+        # Lessons that agree with each other say little of a problem that is unlike them all.
+        is_familiar = len(lessons) > 1 and octaves[-1, :-1].min() <= _FAMILIAR_OCTAVES
+        sharings = _SHARINGS if is_familiar else _SHARINGS[:1]
         _, factor, shared = min(map(fit, sharings), key=lambda fitted: fitted[0])
         surprises = _whitened(factor, errors)
         self._taught = _whitened(factor, likeness[:, : self._count] * shared[:, None])

@@ -13,10 +13,10 @@ from tilecast.predictor.surrogate import Lesson, Surrogate, Times
 
 # With nothing to go on, a space this small is timed whole.
 SMALL_SPACE = 16
-_COLD_BATCH, _BATCH = 12, 6
+_COLD_BATCH, _BATCH = 12, 8
 # A config is timed if it is expected to save this share of the time. Compiling one costs about a
 # hundred times as much as timing it, but only once.
-_WORTHWHILE_GAIN, _WORTH_COMPILING = 0.002, 0.004
+_WORTHWHILE_GAIN, _WORTH_COMPILING = 0.0005, 0.002
 _LEAST_LESSONS_TO_SKIP = 3
 # The usual budget is the larger of this count and this share of the space.
 _USUAL_BUDGET, _USUAL_SHARE = 64, 1 / 16

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from tilecast.autotuning.journal import Tuning
@@ -85,6 +86,8 @@ def table_of(
 
 def write(folder: PathLike, name: str, table: Table) -> Path:
     path = user_path(folder, "the folder") / name
+    with suppress(OSError):  # Writing names the cause.
+        path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, (json.dumps(table, indent=4) + "\n").encode())
     return path
 

@@ -1,0 +1,14 @@
+import importlib.util
+
+import pytest
+
+from tests.conftest import NO_GPU
+
+# These modules define kernels as they are imported.
+if not all(map(importlib.util.find_spec, ("torch", "triton"))):
+    collect_ignore = ["test_arguments.py", "test_decorator.py", "test_gpu.py", "test_learning.py"]
+
+
+@pytest.fixture
+def device():
+    return "cpu" if NO_GPU else "cuda"
