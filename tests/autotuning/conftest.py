@@ -6,7 +6,7 @@ from tests.conftest import NO_GPU
 
 # These modules define kernels as they are imported.
 if not all(map(importlib.util.find_spec, ("torch", "triton"))):
-    collect_ignore = ["test_arguments.py", "test_decorator.py", "test_gpu.py", "test_learning.py"]
+    collect_ignore = [f"test_{name}.py" for name in ("arguments", "decorator", "gpu", "learning")]
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """What a user of `triton.autotune` expects to find."""
 
 import inspect
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -163,6 +164,13 @@ def test_it_reports_a_tuning_when_triton_would(device, monkeypatch, capsys):
     monkeypatch.setenv("TRITON_PRINT_AUTOTUNING", "1")
     doubled(Clock().tuned(blocks(16, 32)), 40, device)
     assert "trying 2 of 2 configs: block: 32" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("vendor", "gpu"), [("cuda", "h100"), ("hip", "mi300x")])
+def test_it_builds_and_times_for_either_vendor_over_a_stand_in_driver(python, vendor, gpu):
+    done = python("-m", "tests.autotuning.stand_in", vendor)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == [gpu, [1, 2, "OutOfResources"]]
 
 
 def test_a_perf_model_serves_tritons_own_decorator(device):

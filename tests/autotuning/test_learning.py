@@ -10,6 +10,7 @@ import pytest
 import torch
 import triton
 
+import tilecast
 from benchmarks.autotune_kernels import Matmul
 from tests.autotuning import kernels
 from tests.autotuning.kernels import Clock, blocks, doubled
@@ -92,7 +93,7 @@ def test_buckets_can_be_turned_off(device):
 
 def test_a_gemm_is_predicted_from_the_first_call_and_times_only_a_few():
     def winner(m, **options):
-        clock = Clock(lambda **_: 1.0)
+        clock = Clock(tilecast.perf_model(Matmul.extra["gemm"]))
         tuned = clock.tuned(Matmul.configs, Idle(Matmul.kernel), Matmul.key, **options)
         tuned[None](*[torch.zeros(1, dtype=torch.bfloat16)] * 3, m, 4096, 4096)
         knobs = tuned.best_config.kwargs
