@@ -17,6 +17,8 @@ from tilecast.predictor.likeness import point_of
 from tilecast.predictor.trial_plan import Effort, TrialPlan
 
 GOOD = 0.95
+# The most that a batch holds, which is the search's worst case in trials.
+BUILDERS = 16
 
 
 def recorded_times(path):
@@ -42,7 +44,7 @@ def speeds_in_turn(times, effort):
 def trials_needed(times, seed):
     """With no budget. The whole of the last batch is counted."""
     count = 0
-    for speeds in speeds_in_turn(times, Effort(len(times), stops_early=False, seed=seed)):
+    for speeds in speeds_in_turn(times, Effort(len(times), False, seed, BUILDERS)):
         count += len(speeds)
         if max(speeds) >= GOOD:
             break
@@ -65,7 +67,10 @@ def row_of(path, seeds):
     good = sum(best_us / us >= GOOD for us in times.values() if us)
     needed = [trials_needed(times, seed) for seed in range(seeds)]
     ours, chance = statistics.median(needed), random_median(len(times), good)
-    budgeted = [max(map(max, speeds_in_turn(times, Effort(seed=seed)))) for seed in range(seeds)]
+    budgeted = [
+        max(map(max, speeds_in_turn(times, Effort(seed=seed, builders=BUILDERS))))
+        for seed in range(seeds)
+    ]
     figures = (ours, max(needed), chance, ours / chance, statistics.median(budgeted))
     return [path.name, len(times), good, *figures]
 

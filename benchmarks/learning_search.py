@@ -2,7 +2,8 @@
 
 python -m benchmarks.learning_search [TABLE...] [--runs 6] [--problems 30]
 
-Each run starts with nothing learnt. With no table, it takes the H100's in `data/`. The files that
+Each run starts with nothing learnt, and has the batches of a host with 16 cores.
+With no table, it takes the H100's in `data/`. The files that
 `autotune_cost` writes can be given too.
 """
 
@@ -21,10 +22,11 @@ from tilecast.autotuning.gemm_model import GemmNames, predicted_times
 from tilecast.kernels.foreign import value_of
 from tilecast.predictor.likeness import point_of
 from tilecast.predictor.surrogate import Lesson
-from tilecast.predictor.trial_plan import TrialPlan
+from tilecast.predictor.trial_plan import Effort, TrialPlan
 
 DATA = Path(__file__).parent.parent / "data"
 TABLES = [DATA / f"{name}_h100.csv.gz" for name in ("attention", "rms_norm", "fresh")]
+EFFORT = Effort(builders=16)
 ROLES = ("m", "n", "k", "block_m", "block_n", "block_k", "split_k", "group_m")
 
 
@@ -60,10 +62,11 @@ def replay(table, problems, with_model):
     for problem in problems:
         times, tried = table[problem], {}
         predicted = predictions(problem, list(times)) if with_model else {}
-        plan = TrialPlan(list(times), problem, lessons, predicted, compiled)
+        plan = TrialPlan(list(times), problem, lessons, predicted, compiled, EFFORT)
         pick = plan.sure_pick()
         if not (pick and times[pick]):
             while batch := plan.next_batch():
+                batch += [] if tried else plan.first_witnesses(batch)
                 tried |= {config: times[config] for config in batch}
                 plan.record(tried)
             lessons.append(Lesson(problem, tried, predicted))

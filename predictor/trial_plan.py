@@ -13,10 +13,14 @@ from tilecast.predictor.surrogate import Lesson, Surrogate, Times
 
 # With nothing to go on, a space this small is timed whole.
 SMALL_SPACE = 16
-_COLD_BATCH, _BATCH = 12, 8
+# The fewest configs among which one can be outvoted.
+QUORUM = 3
+_COLD_BATCH, _BATCH, _MOST_BATCH = 12, 8, 16
 # A config is timed if it is expected to save this share of the time. Compiling one costs about a
 # hundred times as much as timing it, but only once.
-_WORTHWHILE_GAIN, _WORTH_COMPILING = 0.0005, 0.002
+_WORTHWHILE_GAIN, _WORTH_COMPILING = 0.0005, 0.006
+# Beside another that must be compiled, on a core that would be idle.
+_WORTH_JOINING = 0.00002
 _LEAST_LESSONS_TO_SKIP = 3
 # The usual budget is the larger of this count and this share of the space.
 _USUAL_BUDGET, _USUAL_SHARE = 64, 1 / 16
@@ -30,6 +34,8 @@ class Effort(NamedTuple):
     # Whether to stop once no config is expected to gain enough.
     stops_early: bool = True
     seed: int = 0
+    # How many configs compile at once.
+    builders: int = 1
 
 
 class TrialPlan:
@@ -49,9 +55,8 @@ class TrialPlan:
         self._surrogate = Surrogate(configs, problem, lessons, predicted_us)
         self._budget = self._effort.budget or max(_USUAL_BUDGET, int(_USUAL_SHARE * len(configs)))
         self._is_cold = not (lessons or predicted_us)
-        self._hurdles = np.array(
-            [_WORTHWHILE_GAIN if config in compiled else _WORTH_COMPILING for config in configs]
-        )
+        self._is_compiled = np.array([config in compiled for config in configs])
+        self._hurdles = np.where(self._is_compiled, _WORTHWHILE_GAIN, _WORTH_COMPILING)
         self._untried = np.ones(len(configs), bool)
         self._times_us: dict[int, float | None] = {}
 
@@ -71,7 +76,10 @@ class TrialPlan:
     def next_batch(self) -> list[Point]:
         timed = {place: us for place, us in self._times_us.items() if us}
         tried, budget = len(self._times_us), self._budget
-        room = min(_COLD_BATCH if self._is_cold else _BATCH, int(self._untried.sum()))
+        size = max(
+            _COLD_BATCH if self._is_cold else _BATCH, min(self._effort.builders, _MOST_BATCH)
+        )
+        room = min(size, int(self._untried.sum()))
         if tried < budget or timed:
             room = min(room, budget - tried)
         if self._is_cold and not tried:
@@ -80,11 +88,18 @@ class TrialPlan:
         batch = self._take([leader]) if not timed and room > 0 else []
         is_early = self._is_cold and tried < _LEAST_COLD_SHARE * len(self._configs)
         while len(batch) < room:
-            merits = np.where(self._untried, self._surrogate.gains(leader) / self._hurdles, -1)
+            building = sum(not self._is_compiled[self._places[config]] for config in batch)
+            has_idle_core = building % self._effort.builders > 0
+            hurdles = np.minimum(self._hurdles, _WORTH_JOINING) if has_idle_core else self._hurdles
+            merits = np.where(self._untried, self._surrogate.gains(leader) / hurdles, -1)
             if merits.max() < 1 and self._effort.stops_early and not is_early:
                 break
             batch += self._take([int(merits.argmax())])
         return batch
+
+    def first_witnesses(self, batch: Collection[Point]) -> list[Point]:
+        """To go with the first batch: at least one, and enough for a vote."""
+        return self.witnesses(max(QUORUM - len(batch), 1))
 
     def witnesses(self, count: int) -> list[Point]:
         """Untried configs, whatever their speed: the fast ones are alike, and may err alike."""

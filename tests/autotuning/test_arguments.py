@@ -1,5 +1,8 @@
 """Tuning leaves tensors as one plain call would, and only a config that is right can win."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 import triton
@@ -64,6 +67,21 @@ def test_an_interrupted_tuning_has_touched_nothing(device):
     with pytest.raises(KeyboardInterrupt):
         tuned[grid](torch.ones(40, device=device), out, 40)
     assert (out.item(), tuned.tunings()) == (0, [])
+
+
+def test_the_copies_are_freed_at_once_though_a_config_failed(device):
+    copies = []
+
+    def note(arguments, reset_only=False):
+        copies.append(weakref.ref(arguments["out"]))
+
+    configs = blocks(16, 32) + blocks(64, fault=kernels.NO_BUILD)
+    gc.disable()
+    try:
+        doubled(tilecast.autotune(configs, ["n"], pre_hook=note)(double), 40, device)
+        assert {copy() is None for copy in copies} == {True}
+    finally:
+        gc.enable()
 
 
 def test_copies_keep_aliasing_alignment_and_containers(device):

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import lru_cache, partial
 from itertools import repeat
 from pathlib import Path
@@ -49,6 +50,7 @@ class Autotuner(autotuner.Autotuner):  # type: ignore[misc]
             pre_hook=options.pre_hook,
             post_hook=options.post_hook,
             prune_configs_by=dict(pruning),
+            do_bench=options.do_bench,
         )
         self._options, self._choosers = options, dict[int | None, Chooser]()
         self._choosing = threading.RLock()
@@ -113,7 +115,8 @@ class Autotuner(autotuner.Autotuner):  # type: ignore[misc]
         return vllm.write(folder, name, table)
 
     def _run_alone(self, *args: Any, **kwargs: Any) -> Any:
-        with _interpreting:
+        # Compiling threads may come through here while their caller has the lock.
+        with nullcontext() if kwargs.get("warmup") else _interpreting:
             return Autotuner.run(self, *args, **kwargs)
 
     def _call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
@@ -157,6 +160,7 @@ class Autotuner(autotuner.Autotuner):  # type: ignore[misc]
                     legal = {each: config for each, config in legal.items() if each != point}
                     continue
                 self.sources[choice.source if choice else "only"] += 1
+                errors.clear()  # Their tracebacks hold the caller's tensors.
                 if may_launch:
                     self.cache[key] = legal[point]
                 return launched

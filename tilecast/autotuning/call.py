@@ -44,8 +44,19 @@ class Kernel:
 
     @cached_property
     def compiler(self) -> str:
-        build = "" if self.is_interpreted else f"; build {digest(triton_key())}"
-        return f"triton {triton.__version__}{build}"
+        if self.is_interpreted:
+            return f"triton {triton.__version__}"
+        # Triton hashes its library, and builds its driver's module. Each takes about a second.
+        with ThreadPoolExecutor(1) as pool:
+            build = pool.submit(triton_key)
+            triton.runtime.driver.active.get_current_device()
+        return f"triton {triton.__version__}; build {digest(build.result())}"
+
+    def prepare_for_threads(self) -> None:
+        """Triton makes these on first use, and threads that raced would each make their own."""
+        if not self.is_interpreted:
+            triton_key()
+            self._jit.device_caches[triton.runtime.driver.active.get_current_device()]
 
     def completed(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """With the values that heuristics and defaults would add."""
@@ -91,11 +102,8 @@ def compiling(device: Device, work: Sequence[tuple[Call, Any]]) -> Iterator[list
         with device.current():
             return call.run(config, warmup=True)
 
-    if work and device.is_real:
-        # Both are made on first use, and threads that raced to them would each make their own.
-        kernel = work[0][0].kernel
-        kernel.compiler  # noqa: B018
-        kernel._jit.device_caches[triton.runtime.driver.active.get_current_device()]
+    if work:
+        work[0][0].kernel.prepare_for_threads()
     pool = ThreadPoolExecutor(parallel_builds())
     try:
         yield [pool.submit(compile_one, *each) for each in work]

@@ -15,6 +15,7 @@ from tilecast.autotuning.gemm_model import predicted_times
 from tilecast.autotuning.journal import Journal, Tuning
 from tilecast.autotuning.keys import ragged_edges
 from tilecast.autotuning.options import Options
+from tilecast.bench.builder import parallel_builds
 from tilecast.bench.device_lock import DeviceLock
 from tilecast.bench.scratch import NoScratchError
 from tilecast.bench.torch_device import Device
@@ -23,13 +24,13 @@ from tilecast.hardware_models.paths import user_path
 from tilecast.kernels.gemm import Gemm
 from tilecast.predictor.likeness import Point, problem_distance
 from tilecast.predictor.surrogate import Lesson
-from tilecast.predictor.trial_plan import SMALL_SPACE, Effort, TrialPlan
+from tilecast.predictor.trial_plan import QUORUM, SMALL_SPACE, Effort, TrialPlan
 from tilecast.settings import Settings
 from tilecast.store.entries import Conditions
 from tilecast.store.folder import Store
 
-# A vote needs three. If they differ, or too few of them work, more are called.
-_QUORUM, _MORE_WITNESSES = 3, 8
+# If the first configs differ, or too few of them work, this many more are asked.
+_MORE_WITNESSES = 8
 _MOST_LESSONS = 64
 
 
@@ -119,17 +120,20 @@ class Chooser:
         if may_skip and (sure := plan.sure_pick()) and self._holds(question, sure):
             self._sure[self._experience.bucket(question.problem)] = sure
             return Choice(sure, "predicted")
-        tuning = self._search(question, configs, plan)
+        with self._contest(question) as contest:
+            tuning = self._search(question, configs, plan, contest)
         self.journal.add(tuning)
         self._learn()
         return Choice(tuning.winner, "measured", tuning)
 
-    def _search(self, question: Question, configs: list[Point], plan: TrialPlan) -> Tuning:
-        contest, has_called_more = self._contest(question), False
+    def _search(
+        self, question: Question, configs: list[Point], plan: TrialPlan, contest: Contest
+    ) -> Tuning:
+        has_called_more = False
         batch = plan.include(configs) if self.mode == "full" else plan.next_batch()
         batch += plan.include(list(self._experience.hints(question.problem))[:2])
         if self._options.check:
-            batch += plan.witnesses(max(_QUORUM - len(batch), 1))
+            batch += plan.first_witnesses(batch)
         while batch:
             contest.enter(batch)
             if self._options.check and not (contest.is_unanimous or has_called_more):
@@ -173,8 +177,8 @@ class Chooser:
             (each for each in question.configs if each != config),
             key=lambda each: (each not in compiled, len(ragged_edges(problem, each))),
         )
-        contest = self._contest(question)
-        contest.enter([config, *others[: _QUORUM - 1]])
+        with self._contest(question) as contest:
+            contest.enter([config, *others[: QUORUM - 1]])
         if holds := contest.is_unanimous and config in contest.sound:
             for each in contest.sound:
                 experience.note(problem, each, passed=True)
@@ -208,7 +212,7 @@ class Chooser:
         predicted_us = self._predicted(question, self._gemm(question), configs)
         # The interpreter is slow, and its times are of no use.
         usual = None if self._device.is_real or self._options.do_bench else SMALL_SPACE
-        effort = Effort(self._options.budget or usual)
+        effort = Effort(self._options.budget or usual, builders=parallel_builds())
         compiled = self._experience.compiled(problem)
         return TrialPlan(configs, problem, lessons, predicted_us, compiled, effort)
 

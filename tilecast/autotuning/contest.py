@@ -50,6 +50,7 @@ class Contest:
         self._call, self._configs, self._options = call, configs, options
         self._device, self._lock = device, lock
         self._scratch = Scratch(call.arguments, device.room_bytes())
+        self._scratch.restore(self._scratch.operands)
         self._places = {config: place for place, config in enumerate(configs)}
         # Each config that has run, with its own view of the copies.
         self._entrants: dict[Point, Call] = {}
@@ -59,6 +60,16 @@ class Contest:
         self._ballot = self._new_ballot()
         self._shuffler = random.Random(0)
         self.errors: list[Exception] = []
+
+    def __enter__(self) -> Contest:
+        return self
+
+    def __exit__(self, kind: object, raised: object, traceback: object) -> None:
+        """A traceback is a cycle through the copies, which would hold them until a collection."""
+        for error in self.errors if raised is None else ():
+            link: BaseException | None = error
+            while link and link.__traceback__:
+                link.__traceback__, link = None, link.__cause__ or link.__context__
 
     @property
     def sound(self) -> list[Point]:
