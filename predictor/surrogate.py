@@ -66,6 +66,10 @@ class Surrogate:
         # Whitened covariances between the lessons' measurements and `configs`.
         self._taught = np.zeros((0, self._count))
         self._taught_surprise = 0.0
+        # Lessons that agree with each other say little of a problem that is unlike them all.
+        self.is_familiar = len(lessons) > 1 and (
+            problem_distance(problem, lessons[0].problem) <= _FAMILIAR_OCTAVES
+        )
         if taught:
             self._learn(problem, lessons, np.array([every[config] for config in taught]))
         self._variance = 1 + _OFFSET - np.square(self._taught).sum(axis=0)
@@ -135,9 +139,7 @@ class Surrogate:
             misfit = len(errors) * math.log(np.square(_whitened(factor, errors)).sum() + 1e-9)
             return misfit + 2 * np.log(factor.diagonal()).sum(), factor, shared[owner, -1]
 
-        # Lessons that agree with each other say little of a problem that is unlike them all.
-        is_familiar = len(lessons) > 1 and octaves[-1, :-1].min() <= _FAMILIAR_OCTAVES
-        sharings = _SHARINGS if is_familiar else _SHARINGS[:1]
+        sharings = _SHARINGS if self.is_familiar else _SHARINGS[:1]
         _, factor, shared = min(map(fit, sharings), key=lambda fitted: fitted[0])
         surprises = _whitened(factor, errors)
         self._taught = _whitened(factor, likeness[:, : self._count] * shared[:, None])

@@ -69,7 +69,9 @@ class TrialPlan:
         """A config that has always worked, and that no other is expected to beat by enough."""
         leader = self._places[pick := self.ranking()[0]]
         record = [each.times_us[pick] for each in self._lessons if pick in each.times_us]
-        if len(record) < _LEAST_LESSONS_TO_SKIP or not all(record):
+        if len(record) < _LEAST_LESSONS_TO_SKIP or not (
+            all(record) and self._surrogate.is_familiar
+        ):
             return None
         return None if (self._surrogate.gains(leader) > self._hurdles).any() else pick
 

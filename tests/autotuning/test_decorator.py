@@ -209,5 +209,5 @@ def test_a_mistake_is_named(device, options, message):
 
 
 def test_a_plain_function_is_refused():
-    with pytest.raises(InvalidInputError, match="put @triton.jit below"):
+    with pytest.raises(InvalidInputError, match=r"put @triton\.jit below"):
         tilecast.autotune(blocks(16), ["n"])(grid)
