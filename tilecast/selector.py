@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from tilecast.hardware_models.descriptions import described
@@ -190,19 +191,24 @@ class Selector(Lookup):
         a: object = None,
         b: object = None,
         c: Any = None,
+        scale_a: object = None,
+        scale_b: object = None,
         only: Patterns | None = None,
         workspace_limit: int | str | None = None,
     ) -> Any:
         """Computes into `c` with the stored or predicted best kernel, and returns `c` when done.
 
-        Operands are numpy, DLPack or device arrays, shaped as `layout` stores them.
+        Operands are numpy, DLPack or device arrays, shaped as `layout` stores them. For fp8,
+        each scale is a number, or an fp32 array with one for each row of A or column of B.
         """
         from tilecast.running import run_first
 
         problem, scope = self._gemm(problem), self._scope(only, workspace_limit)
-        operands, preferences = {"a": a, "b": b, "c": c}, self._preferences(problem, scope)
+        operands = {"a": a, "b": b, "c": c, "scale_a": scale_a, "scale_b": scale_b}
+        preferences, tuner = self._preferences(problem, scope), self._device()
+        attempt = partial(tuner.runtime.run, problem, operands=operands)
         with self._device_lock:
-            run_first(self._device(), preferences, problem, operands, scope, self._forget_answers)
+            run_first(tuner, preferences, problem, attempt, scope, self._forget_answers)
         return c
 
     def find_best_per_family(self, problem: Gemm, count: int | None = None) -> list[Solution]:
