@@ -83,7 +83,8 @@ def install(vendor):
 def main():
     install(sys.argv[1])
     knobs = {"block_m": 32, "block_n": 32, "block_k": 256, "group_m": 8}
-    configs = [triton.Config(knobs, num_stages=stages) for stages in (12, 2, 1)]
+    too_many = GPUS[sys.argv[1]]["shared"] // (2 * 2 * 32 * 256) + 2
+    configs = [triton.Config(knobs, num_stages=stages) for stages in (too_many, 2, 1)]
     tuned = tilecast.autotune(configs, Matmul.key, **Matmul.extra)(Matmul.kernel)
     problem = Matmul("cpu", torch.float16, 64, 64, 512)
     tuned[problem.grid](*problem.arguments)
