@@ -22,18 +22,18 @@ class PortableConstants(NamedTuple):
     """Fitted for rank on H100 timings by `benchmarks/calibrate.py`."""
 
     # Scales a step's stalls where the copy engine loads.
-    copied_stall_factor: float = 0.8
+    copied_stall_factor: float = 0.43
     # A persistent block pays this much of its start for each tile, and the rest once.
-    tile_start_share: float = 0.5
+    tile_start_share: float = 0.69
     # Stream-K's second launch, and the time to write and read back a program's shares.
-    sum_us: float = 3.0
-    share_factor: float = 3.0
+    sum_us: float = 3.1
+    share_factor: float = 13.0
     # The skinny kernel's steps and its start, over the tiled kernel's.
-    skinny_math_factor: float = 1.0
-    skinny_stall_factor: float = 1.0
-    skinny_start_factor: float = 1.0
+    skinny_math_factor: float = 0.61
+    skinny_stall_factor: float = 0.32
+    skinny_start_factor: float = 2.4
     # Of the sum's launch, what an early start hides.
-    hidden_sum_share: float = 0.5
+    hidden_sum_share: float = 0.42
 
 
 CONSTANTS = PortableConstants()

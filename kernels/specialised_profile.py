@@ -19,25 +19,25 @@ class SpecialisedConstants(NamedTuple):
     """Fitted for rank on H100 timings by `benchmarks/calibrate.py`."""
 
     # Of the unit's peak rate.
-    rate_share: float = 0.95
+    rate_share: float = 1.0
     # Scale the shared-memory reads that the instructions imply, and the writes beside them.
-    read_factor: float = 0.8
-    write_factor: float = 0.5
+    read_factor: float = 0.75
+    write_factor: float = 0.93
     # The barriers of a step, where one group multiplies at a time. More groups hide each other's.
-    step_cycles: float = 60.0
+    step_cycles: float = 48.0
     # Scales the time to bring a tile in from L2.
-    load_factor: float = 1.0
-    stages_in_use: float = 1.5
+    load_factor: float = 0.5
+    stages_in_use: float = 2.6
     # Scale the time to write a tile: through the copy engine, and from registers.
-    copied_store_factor: float = 1.5
-    direct_store_factor: float = 2.0
+    copied_store_factor: float = 3.1
+    direct_store_factor: float = 1.1
     # Of the store, what the other group's multiplies do not hide when groups take turns.
-    in_turn_store_share: float = 0.4
+    in_turn_store_share: float = 0.3
     # Between two tiles, and before the first.
-    tile_cycles: float = 400.0
-    start_cycles: float = 2500.0
+    tile_cycles: float = 330.0
+    start_cycles: float = 3600.0
     # Of the sum's launch, what an early start hides.
-    hidden_sum_share: float = 0.5
+    hidden_sum_share: float = 0.34
 
 
 CONSTANTS = SpecialisedConstants()

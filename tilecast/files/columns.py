@@ -133,9 +133,14 @@ def _candidate_reader(sheet: Sheet) -> Callable[[list[str]], Candidate]:
             )
         knobs = dict(zip(_EVERY_KNOB, given[1:], strict=True))
         filled = (knobs[name].strip() or _KNOB_DEFAULTS.get(name, "") for name in family.knobs)
-        return Candidate(family, tuple(map(whole_number, family.knobs, filled)))
+        return Candidate(family, tuple(map(_setting, family.knobs.items(), filled)))
 
     return lambda row: candidate(cells(row))
+
+
+def _setting(knob: tuple[str, Sequence[int]], cell: str) -> int:
+    name, legal = knob
+    return 0 if 0 in legal and cell in ("0", "0.0") else whole_number(name, cell)
 
 
 def _require(sheet: Sheet, names: Sequence[str], remedy: str) -> None:
