@@ -1,9 +1,9 @@
 """Times the analytical model's leading candidates on many problems, to train a shipped model.
 
-python -m benchmarks.sweep_leading OUT.csv.gz [--leading 80] [--seed 0] [--budget-s 200]
+python -m benchmarks.sweep_leading OUT.csv.gz [--problems 1000] [--seed 0] [--budget-s 200]
 
 A model re-ranks only a shortlist, so this learns as much as a full sweep does in a fraction of
-the time. The vendor's library is timed too, where PyTorch is installed.
+the time.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import itertools
 import math
 import random
 import time
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -22,8 +23,20 @@ from tilecast.bench.failures import CandidateError, Failure
 from tilecast.bench.race import Race
 from tilecast.bench.runtime import Runtime
 from tilecast.files.sweep_table import SweepTable
+from tilecast.kernels.catalogue import families_for
+from tilecast.kernels.gemm import Variant, variant_of
 from tilecast.kernels.trial import Trial
 
+# The dtype, the layout, the share of the problems, and how many candidates each times.
+MIX = (
+    ("bf16", "NT", 0.66, 56),
+    ("bf16", "NN", 0.1, 36),
+    ("bf16", "TN", 0.08, 36),
+    ("fp8_e4m3", "NT", 0.11, 36),
+    ("tf32", "NT", 0.05, 32),
+)
+# One that leads on fewer problems is not worth its compiling.
+_LEAST_APPEARANCES = 9
 _LEAST_FLOPS, _MOST_FLOPS = 2e6, 1.2e12
 
 
@@ -60,3 +73,51 @@ def timed(runtime: Runtime, problem: Gemm, candidates: Sequence[Candidate]) -> l
         race = Race(testbed.sample, sound, Timing())
         race.run()
     return race.trials()
+
+
+def planned(ranking: Selector, count: int, seed: int) -> dict[Gemm, list[Candidate]]:
+    """A quarter are `covering_problems`, which reach further and are sometimes batched."""
+    plan = {}
+    for dtype, layout, share, leading in MIX:
+        wanted, options = math.ceil(share * count / 4), {"dtypes": [dtype], "layouts": [layout]}
+        covering = covering_problems(ranking.hardware, wanted, seed=seed, **options)
+        layers = itertools.islice(layer_problems(seed := seed + 1000, dtype, layout), 3 * wanted)
+        for problem in (p for p in (*covering, *layers) if p.n % 16 == 0):
+            found = ranking.find_top_solutions(problem, leading)
+            plan[problem] = [each.candidate for each in found]
+    uses = Counter((variant_of(p), each) for p, leaders in plan.items() for each in leaders)
+    return {
+        p: [each for each in plan[p] if uses[variant_of(p), each] >= _LEAST_APPEARANCES]
+        for p in random.Random(seed).sample(list(plan), len(plan))
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--problems", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--budget-s", type=float, default=math.inf, help="Compiling aside.")
+    arguments, started = parser.parse_args(), time.monotonic()
+    selector = Selector.for_device(store=False, model="none")
+    runtime, provenance = selector._device().runtime, selector._device().records.provenance
+    plan = planned(Selector(selector.hardware, model="none"), arguments.problems, arguments.seed)
+    # In one batch for each variant, to keep every core busy.
+    batches: dict[Variant, dict[Candidate, Gemm]] = defaultdict(dict)
+    for problem, candidates in plan.items():
+        batches[variant_of(problem)] |= dict.fromkeys(candidates, problem)
+    for batch in filter(None, batches.values()):
+        runtime.build(next(iter(batch.values())), list(batch), to_test=True)
+        print(f"{len(batch)} built after {time.monotonic() - started:.0f} s", flush=True)
+
+    table = SweepTable(arguments.output, families_for(selector.hardware), provenance)
+    deadline, swept = time.monotonic() + arguments.budget_s, 0
+    for problem, candidates in plan.items():
+        if candidates and time.monotonic() < deadline:
+            table.add(problem, timed(runtime, problem, candidates))
+            swept += 1
+    print(f"{swept} of {len(plan)} problems swept after {time.monotonic() - started:.0f} s")
+
+
+if __name__ == "__main__":
+    main()
