@@ -42,14 +42,17 @@ _SHARE_GRAIN = 1 / 16
 # With more tiles down than this, the skinny kernel reads B too often to win.
 _MOST_SKINNY_TILES = 8
 # Triton stages a persistent block's results in shared memory that the pipeline cannot lend it.
-_STAGED_PER_WARP = 2048
+_STAGING_BYTES_PER_WARP = 4096
+_BARRIER_BYTES = 128
 
 
 def persistent_tiling(knobs: Knobs, hardware: Hardware, variant: Variant) -> Tiling:
     t = _resident(knobs, hardware, variant)
+    whole_tile = t.block_m * t.block_n * variant.itemsize
+    staging = whole_tile if variant.itemsize == 4 else _STAGING_BYTES_PER_WARP * t.warps
     once = (1 - CONSTANTS.tile_start_share) * t.block_cycles
     return t._replace(
-        shared_bytes=t.shared_bytes + _STAGED_PER_WARP * t.warps * variant.output_itemsize * (1 + (variant.itemsize == 4)),
+        shared_bytes=t.shared_bytes + staging + _BARRIER_BYTES,
         block_cycles=t.block_cycles - once,
         start_us=once / hardware.speeds.clock_mhz if hardware.speeds else 0.0,
     )

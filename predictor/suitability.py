@@ -18,8 +18,8 @@ from tilecast.predictor.ranker import analytical_signature, analytical_uncertain
 
 ModelChoice = PathLike | Model | None
 SHIPPED_FOLDER = Path(descriptions.__file__).parent / "fitted"
-# Whose model each GPU uses.
-_SHIPPED = {"h100": "h100", "h200": "h100"}
+# Each GPU that has a model, and the sibling that lends it the kinds that it was not trained on.
+_SHIPPED = {"h100": None, "h200": "h100"}
 # Of the analytical model's uncertainty, what returns when a model is used on another device.
 # Set on the H200.
 _BORROWED_SHARE = 0.15
@@ -60,7 +60,7 @@ def shipped_model(hardware: Hardware) -> Model:
         return ANALYTICAL
     if hardware.speeds != descriptions.load_hardware(hardware.name).speeds:
         return ANALYTICAL
-    return _shipped(_SHIPPED[hardware.name])
+    return _shipped(hardware.name)
 
 
 @cache
@@ -72,6 +72,10 @@ def _shipped(name: str) -> Model:
     except InvalidInputError as error:
         warn(f"using the analytical model, and tilecast should be reinstalled: {error}")
         return ANALYTICAL
+    if sibling := _SHIPPED[name]:
+        own = {network.kind for network in model.networks}
+        lent = networks_for(_shipped(sibling), descriptions.load_hardware(name))
+        model = replace(model, networks=(*model.networks, *(n for n in lent if n.kind not in own)))
     return replace(model, ranks_catalogue=True)
 
 
