@@ -25,9 +25,9 @@ from tilecast.predictor.network import Network, Uncertainty
 from tilecast.predictor.provenance import Provenance
 
 FORMAT = "tilecast-model"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-_LIBRARY_FORMAT = "tilecast-library-model"
+_LIBRARY_FORMAT, _LIBRARY_VERSION = "tilecast-library-model", 1
 _LARGEST_BYTES = 256 << 20
 # Far beyond any fitted value, and small enough that no sum overflows.
 _LARGEST_NUMBER = 1e9
@@ -38,7 +38,7 @@ def save_model(model: Model, path: str | os.PathLike[str]) -> None:
         from tilecast.predictor import library_file
 
         own, parts = library_file.packed(model.taste)
-        own |= {"format": _LIBRARY_FORMAT, "format_version": FORMAT_VERSION}
+        own |= {"format": _LIBRARY_FORMAT, "format_version": _LIBRARY_VERSION}
         return _write(
             {"header": _text(json.dumps(own | {"hardware": model.hardware})), **parts}, path
         )
@@ -123,10 +123,10 @@ def _arrays(file: Any) -> dict[str, Any]:
 def _model(path: Path, arrays: dict[str, Any]) -> Model:
     header = json.loads(arrays["header"].tobytes())
     _require(header["format"] in (FORMAT, _LIBRARY_FORMAT), "it has another format's name")
-    if (version := header["format_version"]) != FORMAT_VERSION:
+    newest = FORMAT_VERSION if header["format"] == FORMAT else _LIBRARY_VERSION
+    if (version := header["format_version"]) not in range(1, newest + 1):
         raise _NewerFormat(
-            f"{path} has format {version!r} and this tilecast reads {FORMAT_VERSION}; "
-            "upgrade tilecast"
+            f"{path} has format {version!r} and this tilecast reads {newest}; upgrade tilecast"
         )
     if header["format"] == _LIBRARY_FORMAT:
         from tilecast.predictor import library_file
@@ -154,6 +154,7 @@ def _model(path: Path, arrays: dict[str, Any]) -> Model:
 
 
 def _with_every_feature(networks: tuple[Network, ...], names: list[str]) -> tuple[Network, ...]:
+    """Version 1 lacks the last few."""
     if names == list(NAMES):
         return networks
     _require(names == list(NAMES[: -len(METHOD)]), "its features are unknown")
