@@ -9,17 +9,20 @@ from collections import Counter
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 
+from tilecast.bench.failures import CandidateError, Failure
 from tilecast.bench.gpu_runtime import GpuRuntime
 from tilecast.bench.tools import Compilers
 from tilecast.hardware_models.descriptions import load_hardware
 from tilecast.kernels.launch import Tiles
-from tilecast.kernels.trial import Binary
+from tilecast.kernels.trial import Binary, Status
 
 SCALAR_TYPES = {"i32": np.int32, "i64": np.int64, "fp32": np.float32}
+GLUON_MODULES = ("specialised",)
 
 
 class InterpreterCompiler:
@@ -32,6 +35,8 @@ class InterpreterCompiler:
         pass
 
     def compile(self, kernel):
+        if kernel.module in GLUON_MODULES:
+            raise CandidateError(Failure(Status.COMPILE_FAILED, "Gluon cannot be interpreted"))
         self.compiled.append(kernel)
         return Binary(kernel.function, b"", threads=128, shared_bytes=0)
 
@@ -132,6 +137,15 @@ def descriptor(type_name, tiles, address):
     )
 
 
+def inline_assembly(text, constraints, values, types, is_pure, pack):
+    """Ours either moves its input, or signals and gives a result that nothing reads."""
+    from triton.runtime.interpreter import TensorHandle
+
+    assert text.startswith("mov." if values else "griddepcontrol."), text
+    result = values[0] if values else TensorHandle(np.zeros(1, np.int32), types[0])
+    return SimpleNamespace(get_result=lambda _: result)
+
+
 def interpret(launch, addresses, only_first_program=False):
     from triton.runtime.interpreter import interpreter_builder
 
@@ -152,7 +166,8 @@ def interpret(launch, addresses, only_first_program=False):
             (1, 1),
             mock.patch.object(interpreter_builder, "set_grid_dim", lambda *_: whole()),
         )
-    with np.errstate(all="ignore"), patch:
+    assembly = mock.patch.object(interpreter_builder, "create_inline_asm", inline_assembly)
+    with np.errstate(all="ignore"), patch, assembly:
         getattr(module, kernel.function)[grid](**arguments, **dict(kernel.constants))
 
 
