@@ -22,7 +22,7 @@ def operands(problem, seed=0):
     batch = (problem.batch,) if problem.batch > 1 else ()
     m, n, k = problem.m, problem.n, problem.k
     a, b, c = (rng.normal(size=batch + shape).astype(kind) for shape in ((m, k), (k, n), (m, n)))
-    expected = problem.alpha * np.einsum("...mk,...kn->...mn", a.astype(float), b.astype(float))
+    expected = problem.alpha * (a.astype(float) @ b.astype(float))
     scales = {}
     if problem.dtype.startswith("fp8"):
         c = c.astype(ml_dtypes.bfloat16)
