@@ -59,10 +59,11 @@ def candidates_for(hardware: Hardware, variant: Variant) -> list[Candidate]:
 
 def whole_catalogue(hardware: Hardware) -> list[Candidate]:
     # A space depends on the dtype and on each operand's alignment, and these sizes have them all.
+    # Some families take fp8 and tf32 only in the layout NT.
     sizes = (1, 2, 4, 8, 16)
     variants = dict.fromkeys(
-        variant_of(Gemm(1, n, k, dtype, "NN"))
-        for dtype, n, k in itertools.product(DTYPES, sizes, sizes)
+        variant_of(Gemm(1, n, k, dtype, layout))
+        for dtype, layout, n, k in itertools.product(DTYPES, ("NN", "NT"), sizes, sizes)
         if not hardware.dtype_refusal(dtype)
     )
     found = {candidate for variant in variants for candidate in candidates_for(hardware, variant)}

@@ -1,11 +1,14 @@
+from functools import cache
+
 from hypothesis import strategies as st
 
-from tilecast import Gemm
+from tilecast import Gemm, load_hardware
 from tilecast.hardware_models.descriptions import described_names
 from tilecast.kernels.dtypes import DTYPES
 from tilecast.kernels.gemm import LAYOUTS, MAX_ELEMENTS
 
 hardware_names = st.sampled_from([*described_names(), "cpu"])
+described = cache(load_hardware)
 
 
 def sizes(most):
@@ -16,13 +19,17 @@ def sizes(most):
 
 
 @st.composite
-def problems(draw):
-    """Any legal problem, up to the largest."""
+def problems(draw, name=None):
+    """Any legal problem, up to the largest. With a device's name, of a type that it takes."""
     batch = draw(st.just(1) | sizes(MAX_ELEMENTS))
     room = MAX_ELEMENTS // batch
     usual = draw(st.booleans())
     m = draw(sizes(min(room, 20000) if usual else room))
     n = draw(sizes(min(room // m, 20000) if usual else room // m))
     k = draw(sizes(min(room // max(m, n), 20000) if usual else room // max(m, n)))
-    dtype, layout = draw(st.sampled_from(list(DTYPES))), draw(st.sampled_from(LAYOUTS))
+    dtypes = [each for each in DTYPES if not (name and described(name).dtype_refusal(each))]
+    dtype, layout = draw(st.sampled_from(dtypes)), draw(st.sampled_from(LAYOUTS))
     return Gemm(m, n, k, dtype, layout, batch, beta=draw(st.sampled_from([0.0, 1.0])))
+
+
+names_and_problems = hardware_names.flatmap(lambda name: st.tuples(st.just(name), problems(name)))

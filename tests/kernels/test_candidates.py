@@ -1,7 +1,7 @@
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 
-from tests.strategies import hardware_names, problems
+from tests.strategies import names_and_problems
 from tilecast import Candidate, Gemm, Selector, load_hardware
 from tilecast.kernels.catalogue import candidate_from, candidates_for
 from tilecast.kernels.gemm import variant_of
@@ -20,8 +20,11 @@ def test_an_h100_has_over_400_candidates_for_each_dtype(dtype):
     assert len(Selector("h100").find_all_solutions(Gemm(512, 512, 8192, dtype))) > 400
 
 
-@given(hardware_names, problems())
-def test_the_whole_catalogue_holds_every_problems_candidates(name, problem):
+@given(names_and_problems)
+@example(("h100", Gemm(64, 64, 64, "fp8")))
+@example(("h100", Gemm(64, 64, 64, "tf32")))
+def test_the_whole_catalogue_holds_every_problems_candidates(case):
+    name, problem = case
     if name not in CATALOGUES:
         CATALOGUES[name] = set(Selector(name).candidates)
     assert set(candidates_for(load_hardware(name), variant_of(problem))) <= CATALOGUES[name]
