@@ -1,8 +1,8 @@
-"""The top 5 of 20 varied shapes, compiled for each AMD target. Nothing is run.
+"""The top 5 of 20 varied shapes, and every portable candidate, compiled for each AMD target.
 
 python -m benchmarks.amd_compile [SEED]
 
-Matrix instructions are counted in the assembly from which Triton made each code object.
+Nothing is run. Matrix instructions are counted in the assembly behind each code object.
 """
 
 from __future__ import annotations
@@ -14,8 +14,10 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.amd_data import DESCRIPTIONS
-from tilecast import Selector, covering_problems
+from tilecast import Gemm, Selector, covering_problems
 from tilecast.kernels.gemm import LAYOUTS
+
+PORTABLE = ("triton_persistent", "triton_stream_k", "triton_skinny")
 
 
 def matrix_instructions(triton_cache: Path) -> dict[bytes, int]:
@@ -23,7 +25,7 @@ def matrix_instructions(triton_cache: Path) -> dict[bytes, int]:
         path.read_bytes(): len(
             re.findall(r"^\s+v_(mfma|wmma)", path.with_suffix(".amdgcn").read_text(), re.M)
         )
-        for path in triton_cache.glob("*/tiled_gemm.hsaco")
+        for path in triton_cache.glob("*/*_gemm.hsaco")
     }
 
 
@@ -52,8 +54,28 @@ def report(name: str, seed: int, triton_cache: Path) -> None:
     )
 
 
+def report_portable(name: str, triton_cache: Path) -> None:
+    selector = Selector(name)
+    for dtype in ("bf16", "fp8_e4m3", "fp8_e4m3fnuz"):
+        if selector.hardware.dtype_refusal(dtype):
+            continue
+        # Few enough rows for the skinny kernel, and a K that has work for every split.
+        trials = selector.compile(Gemm(128, 4096, 8192, dtype), 1000, only=PORTABLE).trials
+        offered = [trial for trial in trials if trial.kernel in PORTABLE]
+        every = [trial.binaries[0] for trial in offered if trial.status == "compiled"]
+        counts = matrix_instructions(triton_cache)
+        print(
+            f"{selector.hardware.architecture}, portable families, {dtype}: "
+            f"{len(every)} of {len(offered)} compiled within LDS, "
+            f"{sum(counts[each.code] > 0 for each in every)} have matrix instructions, and "
+            f"{sum(each.spills > 0 for each in every)} spill",
+            flush=True,
+        )
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.environ |= {"TILECAST_CACHE": f"{folder}/ours", "TRITON_CACHE_DIR": f"{folder}/triton"}
         for each in DESCRIPTIONS.values():
             report(each, int(sys.argv[1]) if sys.argv[1:] else 41, Path(folder, "triton"))
+            report_portable(each, Path(folder, "triton"))

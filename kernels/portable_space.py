@@ -39,6 +39,8 @@ _RESIDENT = {
     ),
     "nvidia": ((128, 128, 8, 3, 1), (64, 128, 4, 3, 1), (64, 64, 4, 3, 2)),
     "amd": ((128, 128, 8, 2, 1), (64, 128, 8, 2, 1), (64, 64, 4, 2, 2)),
+    # Its matrix instructions hold each operand twice, and the largest tile spills.
+    "gfx11": ((64, 128, 8, 2, 1), (64, 64, 4, 2, 2)),
 }
 _STEP_BYTES = 128
 # Warps, the bytes of a step's depth, and stages.
@@ -67,7 +69,8 @@ def _suits(hardware: Hardware, variant: Variant) -> bool:
 
 def resident_space(hardware: Hardware, variant: Variant) -> Iterator[Row]:
     """For the persistent and the stream-K kernel alike."""
-    shapes = _RESIDENT["hopper" if hardware.is_hopper else hardware.vendor]
+    generation = "hopper" if hardware.is_hopper else hardware.architecture[:-2]
+    shapes = _RESIDENT.get(generation, _RESIDENT[hardware.vendor])
     for rows, columns, warps, stages, each in shapes if _suits(hardware, variant) else ():
         # The fp8 sum of each step takes as many registers as the total does.
         if not (variant.is_scaled and rows * columns // warps > 2048):
