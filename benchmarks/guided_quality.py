@@ -18,12 +18,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilecast import Candidate, Gemm, Hardware, Selector, covering_problems
+from tilecast import Candidate, Filters, Gemm, Hardware, Selector, covering_problems
 from tilecast.files.sweep_table import SweepTable
 from tilecast.kernels.catalogue import families_for
 from tilecast.kernels.dtypes import DTYPES, numpy_dtype
 from tilecast.kernels.gemm import LAYOUTS, operand_shapes, operand_sizes
 from tilecast.kernels.trial import FAILURES
+from tilecast.kernels.vendor_family import VENDOR
 from tilecast.predictor.measurements import fingerprint
 
 CPU_PROBLEMS = [
@@ -74,7 +75,7 @@ def worst_error(selector: Selector, problem: Gemm) -> float:
 
 def gpu_problems(hardware: Hardware, count: int) -> dict[str, list[Gemm]]:
     """The shipped model's sweeps used seeds 1 to 4."""
-    every = {"dtypes": list(DTYPES), "layouts": LAYOUTS}
+    every = {"dtypes": list(ERROR_LIMITS), "layouts": LAYOUTS}
     odd = {"layouts": ["NT", "NN"], "unaligned": 1}
     return {
         "bf16 NT": covering_problems(hardware, count, seed=11),
@@ -101,7 +102,7 @@ def compare(guided: Selector, full: Selector, asked: Gemm, k: int, table: SweepT
     small = sum(operand_sizes(problem).values()) <= MOST_ELEMENTS_CHECKED
     right = worst_error(guided, problem) <= ERROR_LIMITS[problem.dtype] if small else None
     if table:
-        table.add(problem, whole.trials)
+        table.add(problem, [trial for trial in whole.trials if trial.candidate != VENDOR])
     failed = sum(trial.status in FAILURES for trial in whole.trials)
     timed = sum(trial.status == "timed" for trial in quick.trials)
     return Row(full_us / guided_us, full_us / first_us, timed, failed, right)
@@ -115,10 +116,11 @@ def main() -> None:
     parser.add_argument("--table", type=Path, help="Keep the full searches' times here.")
     arguments = parser.parse_args()
     on_cpu = arguments.device == "cpu"
-    # On the CPU the vendor's library would win most shapes, and hide what the model picks.
+    # Wherever the vendor's library won, it would hide what the model picks.
     ours = [c for c in Selector("cpu").candidates if c.kernel == "cpu_tiled"] if on_cpu else None
     # Apart, so that neither search sees the other's result.
-    guided, full = (Selector.for_device(arguments.device, False, candidates=ours) for _ in "gf")
+    options = {"candidates": ours, "filters": None if on_cpu else Filters(disable=[VENDOR.kernel])}
+    guided, full = (Selector.for_device(arguments.device, False, **options) for _ in "gf")
     hardware, provenance = full.hardware, full._device().records.provenance
     table = arguments.table and SweepTable(arguments.table, families_for(hardware), provenance)
     sets = {"cpu_tiled": CPU_PROBLEMS} if on_cpu else gpu_problems(hardware, arguments.shapes)

@@ -29,8 +29,12 @@ def flat_model(uncertainty, hardware=None):
     return Model(hardware.name, networks=networks, analytical=analytical_signature(hardware))
 
 
-def selector_over(runtime, **options):
-    with mock.patch("tilecast.opening.open_runtime", lambda *_: runtime):
+def selector_over(runtime, installed=(), **options):
+    """`installed` stands for the facts of PyTorch's build, so that the real one changes nothing."""
+    with (
+        mock.patch("tilecast.opening.open_runtime", lambda *_: runtime),
+        mock.patch("tilecast.kernels.vendor_family._installed", lambda: dict(installed)),
+    ):
         return Selector.for_device(**{"store": False} | options)
 
 

@@ -14,14 +14,14 @@ from tilecast.kernels.trial import Status
 from tilecast.kernels.triton_families import TritonNaive
 
 PROBLEM = Gemm(32, 512, 8192, "bf16")
-*TILED, NAIVE = ranked(PROBLEM)
-UNSPLIT = [each for each in TILED if each.config["split_k"] == 1]
+*RANKED, NAIVE = ranked(PROBLEM)
+UNSPLIT = [each for each in RANKED if not each.workspace_bytes(PROBLEM)]
 QUIET = Filters(warn_of_shortfall=False)
 
 
 def device():
     """The model's order is the true one, and its first picks need workspace."""
-    return ScriptedRuntime(time={each: 10.0 + at for at, each in enumerate([*TILED, NAIVE])}.get)
+    return ScriptedRuntime(time={each: 10.0 + at for at, each in enumerate([*RANKED, NAIVE])}.get)
 
 
 def statuses(result):
@@ -29,17 +29,17 @@ def statuses(result):
 
 
 def test_every_candidate_has_one_trial_ranked_first_and_then_in_the_models_order():
-    runtime = ScriptedRuntime(time={TILED[0]: 9.0, TILED[3]: 8.0}.get)
-    runtime.compiles = {TILED[2]: Failure(Status.COMPILE_FAILED, "no luck")}.get
-    allowed = [*TILED[:5], NAIVE]
-    result = runtime.selector(filters=Filters(TILED[1])).tune(PROBLEM, k=2, only=allowed)
+    runtime = ScriptedRuntime(time={RANKED[0]: 9.0, RANKED[3]: 8.0}.get)
+    runtime.compiles = {RANKED[2]: Failure(Status.COMPILE_FAILED, "no luck")}.get
+    allowed = [*RANKED[:5], NAIVE]
+    result = runtime.selector(filters=Filters(RANKED[1])).tune(PROBLEM, k=2, only=allowed)
     assert [(t.candidate, t.status, t.rank) for t in result.trials] == [
-        (TILED[3], "timed", 0),
-        (TILED[0], "timed", 1),
-        (TILED[1], "barred", None),
-        (TILED[2], "compile_failed", None),
-        (TILED[4], "not_shortlisted", None),
-        *((each, "filtered", None) for each in TILED[5:]),
+        (RANKED[3], "timed", 0),
+        (RANKED[0], "timed", 1),
+        (RANKED[1], "barred", None),
+        (RANKED[2], "compile_failed", None),
+        (RANKED[4], "not_shortlisted", None),
+        *((each, "filtered", None) for each in RANKED[5:]),
         (NAIVE, "last_resort_not_needed", None),
     ]
     assert all(bool(t.reason) != bool(t.time_us) for t in result.trials)
@@ -51,34 +51,41 @@ def test_every_candidate_has_one_trial_ranked_first_and_then_in_the_models_order
 def test_an_empty_allow_list_allows_all_and_a_stray_entry_adds_nothing():
     assert "filtered" not in statuses(device().selector().tune(PROBLEM, only=[]))
     result = device().selector().tune(PROBLEM, only=["absent", "triton_tiled:split_k=1"])
-    assert [trial.candidate for trial in attempted(result)][:5] == UNSPLIT[:5]
-    assert statuses(result)["filtered"] == len(TILED) + 1 - len(UNSPLIT)
+    allowed = [each for each in UNSPLIT if each.kernel == "triton_tiled"]
+    assert [trial.candidate for trial in attempted(result)][:5] == allowed[:5]
+    assert statuses(result)["filtered"] == len(RANKED) + 1 - len(allowed)
 
 
 def test_when_the_filters_leave_nothing_the_error_has_every_trial():
-    with pytest.raises(TuningError, match=f"{len(TILED) + 1} filtered") as raised:
+    with pytest.raises(TuningError, match=f"{len(RANKED) + 1} filtered") as raised:
         device().selector().tune(PROBLEM, only="absent")
-    assert len(raised.value.trials) == len(TILED) + 1
+    assert len(raised.value.trials) == len(RANKED) + 1
 
 
-@pytest.mark.parametrize("exclude", ["workspace>0", [f"*:split_k={n}" for n in (2, 4, 8, 16)]])
+@pytest.mark.parametrize(
+    "exclude", ["workspace>0", ["triton_stream_k", *(f"*:split_k={n}" for n in range(2, 17))]]
+)
 def test_standing_exclusions_hold_for_every_call_and_take_no_place(exclude):
     selector = device().selector(filters=Filters(exclude))
     assert [each.candidate for each in selector.find_top_solutions(PROBLEM)] == UNSPLIT[:5]
     for refresh in (False, True):
         result = selector.tune(PROBLEM, refresh=refresh)
-        assert statuses(result)["barred"] == len(TILED) - len(UNSPLIT)
+        assert statuses(result)["barred"] == len(RANKED) - len(UNSPLIT)
         assert (result.winner.candidate, result.incomplete) == (UNSPLIT[0], None)
-    assert next(e for e in selector.explain(PROBLEM) if e.candidate == TILED[0]).conditions[
+    assert next(e for e in selector.explain(PROBLEM) if e.candidate == RANKED[0]).conditions[
         "filters"
     ]
 
 
 def test_a_family_that_is_switched_off_is_passed_over_even_in_the_store(tmp_path):
     device().selector(store=tmp_path).tune(PROBLEM)
-    selector = device().selector(store=tmp_path, filters=Filters(disable=["triton_tiled", "fft"]))
+    others = [each for each in RANKED if each.family != RANKED[0].family]
+    selector = device().selector(store=tmp_path, filters=Filters(disable=[RANKED[0].kernel]))
+    assert selector.find_best_solution(PROBLEM).candidate == others[0]
+    every = sorted({each.kernel for each in RANKED})
+    selector = device().selector(store=tmp_path, filters=Filters(disable=[*every, "fft"]))
     assert selector.find_best_solution(PROBLEM).candidate == NAIVE
-    assert statuses(selector.tune(PROBLEM)) == {"timed": 1, "barred": len(TILED)}
+    assert statuses(selector.tune(PROBLEM)) == {"timed": 1, "barred": len(RANKED)}
 
 
 def test_kernels_that_are_not_deterministic_are_excluded_on_request():
@@ -100,17 +107,17 @@ def test_the_environment_gives_way_to_arguments(monkeypatch):
     best = device().selector().tune(PROBLEM).trials[0]
     assert (best.candidate, best.samples) == (UNSPLIT[0], 3)
     best = device().selector(filters=Filters(), timing="quick").tune(PROBLEM).trials[0]
-    assert (best.candidate, best.samples) == (TILED[0], 7)
+    assert (best.candidate, best.samples) == (RANKED[0], 7)
 
 
 def test_lifting_a_filter_does_not_hit_a_ranking_that_never_saw_the_kernel(tmp_path):
     selector = device().selector(store=tmp_path)
-    assert selector.tune(PROBLEM, only=TILED[7]).winner.candidate == TILED[7]
-    assert selector.tune(PROBLEM, only=TILED[7]).source == "stored"
+    assert selector.tune(PROBLEM, only=RANKED[7]).winner.candidate == RANKED[7]
+    assert selector.tune(PROBLEM, only=RANKED[7]).source == "stored"
     assert selector.find_best_solution(PROBLEM).source == "predicted"
     lifted = selector.tune(PROBLEM)
-    assert (lifted.source, lifted.winner.candidate) == ("measured", TILED[0])
-    assert lifted.miss == f"the stored search was limited by only {TILED[7].id}"
+    assert (lifted.source, lifted.winner.candidate) == ("measured", RANKED[0])
+    assert lifted.miss == f"the stored search was limited by only {RANKED[7].id}"
 
 
 def test_a_filter_that_kept_nothing_out_limits_nothing(tmp_path):
@@ -121,14 +128,14 @@ def test_a_filter_that_kept_nothing_out_limits_nothing(tmp_path):
 
 def test_all_naive_kernels_are_timed_when_nothing_else_fits_and_none_otherwise():
     naive = TritonNaive().sweep(block_m=(16, 32))
-    selector = ScriptedRuntime().selector(candidates=[*naive, TILED[0]], filters=QUIET)
+    selector = ScriptedRuntime().selector(candidates=[*naive, RANKED[0]], filters=QUIET)
     assert statuses(selector.tune(PROBLEM, workspace_limit=0)) == {"timed": 2, "over_workspace": 1}
     assert statuses(selector.tune(PROBLEM)) == {"timed": 1, "last_resort_not_needed": 2}
 
 
 def test_with_the_option_off_naive_kernels_are_ordinary():
     selector = device().selector(filters=Filters(naive_last=False))
-    assert statuses(selector.tune(PROBLEM, mode="full")) == {"timed": len(TILED) + 1}
+    assert statuses(selector.tune(PROBLEM, mode="full")) == {"timed": len(RANKED) + 1}
     times = [each.predicted_us for each in selector.find_all_solutions(PROBLEM)[1:]]
     assert times == sorted(times)
 
@@ -143,7 +150,7 @@ def test_a_search_short_of_workspace_serves_only_the_same_limit(tmp_path):
     assert not any(each.workspace_bytes(PROBLEM) for each in runtime.built)
     assert selector.tune(PROBLEM, workspace_limit=0).source == "stored"
     roomy = selector.tune(PROBLEM, workspace_limit="1 GiB")
-    assert (roomy.source, roomy.winner.candidate) == ("measured", TILED[0])
+    assert (roomy.source, roomy.winner.candidate) == ("measured", RANKED[0])
     assert selector.tune(PROBLEM, workspace_limit=0).winner.candidate == UNSPLIT[0]
 
 
@@ -155,13 +162,13 @@ def test_the_reverse_order_never_exceeds_the_limit(mode, source):
     assert selector.find_top_solutions(PROBLEM, 1, workspace_limit=0)[0].candidate == UNSPLIT[0]
     selector.run(PROBLEM, workspace_limit=0)
     selector.run(PROBLEM)
-    assert runtime.ran == [UNSPLIT[0], TILED[0]]
+    assert runtime.ran == [UNSPLIT[0], RANKED[0]]
     limited = selector.tune(PROBLEM, workspace_limit=0)
     assert (limited.source, limited.winner.candidate) == (source, UNSPLIT[0])
 
 
 def test_what_cannot_fit_takes_none_of_the_k_places():
-    runtime, problem = ScriptedRuntime(), Gemm(16, 1024, 8192, "bf16")
+    runtime, problem = ScriptedRuntime(), Gemm(136, 128, 32768, "bf16")
     result = runtime.selector(filters=QUIET, model="none").tune(problem, workspace_limit=0)
     fitting = [each for each in ranked(problem) if not each.workspace_bytes(problem)]
     assert ranked(problem).index(fitting[0]) >= 5
@@ -176,11 +183,11 @@ def test_a_full_search_under_a_roomier_limit_serves_a_tighter_one():
 
 
 def test_under_a_filter_the_incumbent_is_still_in_the_race_and_goes_first():
-    runtime = ScriptedRuntime(time=lambda each: 1.0 if each == TILED[70] else 9.0)
-    selector = runtime.selector(filters=Filters(TILED[0]))
+    runtime = ScriptedRuntime(time=lambda each: 1.0 if each == RANKED[70] else 9.0)
+    selector = runtime.selector(filters=Filters(RANKED[0]))
     selector.tune(PROBLEM, mode="full")
-    assert selector.tune(PROBLEM, k=2, refresh=True).winner.candidate == TILED[70]
-    assert runtime.batches[-1] == [TILED[70], *TILED[1:3]]
+    assert selector.tune(PROBLEM, k=2, refresh=True).winner.candidate == RANKED[70]
+    assert runtime.batches[-1] == [RANKED[70], *RANKED[1:3]]
 
 
 def test_an_option_marks_a_short_search_as_the_best_anyway():
@@ -222,12 +229,12 @@ def test_the_compiled_need_decides_and_not_the_estimate():
 
 def test_compile_only_builds_the_top_k_and_launches_nothing():
     runtime = ScriptedRuntime(checks=pytest.fail, time=pytest.fail)
-    runtime.compiles = {TILED[1]: Failure(Status.FINALISE_FAILED, "too large")}.get
+    runtime.compiles = {RANKED[1]: Failure(Status.FINALISE_FAILED, "too large")}.get
     selector = runtime.selector()
     trials = selector.compile(PROBLEM, 3).trials
-    assert [t.candidate for t in trials if t.status == "compiled"] == [TILED[0], *TILED[2:4]]
+    assert [t.candidate for t in trials if t.status == "compiled"] == [RANKED[0], *RANKED[2:4]]
     assert (len(trials), selector.find_best_solution(PROBLEM).source) == (
-        len(TILED) + 1,
+        len(RANKED) + 1,
         "predicted",
     )
 
@@ -236,10 +243,11 @@ def test_the_log_has_every_candidates_samples_and_the_winner(caplog):
     with caplog.at_level(logging.DEBUG, "tilecast"):
         device().selector().tune(PROBLEM, k=2)
     first, *_, summary = caplog.messages
-    need = TILED[0].workspace_bytes(PROBLEM)
-    assert f"{TILED[0].id} kernel=triton_tiled status=timed workspace_bytes={need}" in first
+    need = RANKED[0].workspace_bytes(PROBLEM)
+    best = RANKED[0]
+    assert f"{best.id} kernel={best.kernel} status=timed workspace_bytes={need}" in first
     assert f"samples_us={[10.0] * 11}" in first
-    assert summary.endswith(f"2 succeeded, 0 failed; winner {TILED[0].id} at 10 us")
+    assert summary.endswith(f"2 succeeded, 0 failed; winner {RANKED[0].id} at 10 us")
 
 
 @pytest.mark.parametrize(

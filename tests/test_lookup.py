@@ -19,7 +19,11 @@ def test_the_documented_lookup():
         Gemm(4096, 4096, 1024, dtype="bf16", layout="NT"), k=5
     )
     assert (len(top), top.exhausted, top.note) == (5, False, None)
-    assert (top[0].kernel, top[0].source, top[0].time_us) == ("triton_tiled", "predicted", None)
+    assert (top[0].kernel, top[0].source, top[0].time_us) == (
+        "triton_specialised",
+        "predicted",
+        None,
+    )
     assert set(json.loads(json.dumps(top[0].config))) >= {"block_m", "num_warps", "split_k"}
     assert top == SHARED.find_top_solutions(PROBLEM)
 
@@ -89,7 +93,7 @@ def test_explain_accounts_for_every_candidate_and_changes_nothing():
     ]
     assert all(each.bottleneck in each.terms_us and not each.rejection for each in ranked)
     failed = {name for each in rejected for name, reason in each.conditions.items() if reason}
-    assert failed == {"shared_memory", "split_k", "workspace"}
+    assert failed == {"applies", "most_m", "shared_memory", "split_k", "workspace"}
     assert all(each.rejection and each.predicted_us is None for each in rejected)
 
 
@@ -110,7 +114,7 @@ def test_many_at_once_equals_one_by_one():
     assert Selector("h100").find_top_solutions_many(iter(several), 3) == one_by_one
 
 
-@given(problems())
+@given(problems("h100"))
 def test_the_shortcut_to_a_ranker_never_mixes_variants(problem):
     assert SHARED._offers.rankers.ranker(problem) is SHARED._offers.rankers._ranker_for(
         variant_of(problem)

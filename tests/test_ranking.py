@@ -100,5 +100,8 @@ def test_each_familys_best_is_remembered(tmp_path):
         PROBLEM, mode="full"
     )
     later = ScriptedRuntime().selector(**options)
-    assert {each.candidate: each.time_us for each in later.find_best_per_family(PROBLEM)} == times
+    best = later.find_best_per_family(PROBLEM)
+    assert [(each.candidate, each.time_us) for each in best[:2]] == list(times.items())
+    assert sorted(each.kernel for each in best) == sorted({c.kernel for c in [*TILED, NAIVE]})
+    assert {each.time_us for each in best[2:]} == {math.pi * 9}
     assert [each.candidate for each in later.find_best_per_family(PROBLEM, 1)] == [NAIVE]

@@ -7,7 +7,7 @@ from tests import scripted
 from tests.interpreter import InterpreterCompiler, InterpreterDriver, interpreted_runtime
 from tests.operands import assert_right, operands
 from tests.scripted import attempted, flat_model
-from tilecast import DeviceError, Gemm, InvalidInputError, Selector, TilecastWarning
+from tilecast import DeviceError, Filters, Gemm, InvalidInputError, Selector, TilecastWarning
 from tilecast.bench import gated_timer
 from tilecast.bench.failures import CandidateError, OutOfMemoryError
 from tilecast.kernels.trial import Status
@@ -15,15 +15,20 @@ from tilecast.kernels.triton_families import TritonNaive, TritonTiled
 
 PROBLEM = Gemm(40, 72, 96, "fp16", alpha=0.5, beta=2.0)
 PLAIN = Gemm(40, 72, 96, "fp16", alpha=0.5)
+# The runtime treats all families alike, and these tests count the launches of one.
+TILED = Filters(
+    disable=[f"triton_{x}" for x in ("persistent", "stream_k", "skinny", "specialised")]
+)
 
 
 def first(problem):
-    return Selector("h100", model="none").find_best_solution(problem).candidate
+    return Selector("h100", model="none", filters=TILED).find_best_solution(problem).candidate
 
 
 def selector_over(runtime, **options):
     """Its model is too unsure to be contradicted, by the interpreter's times or a shared GPU's."""
-    return scripted.selector_over(runtime, model=flat_model(100, runtime.hardware), **options)
+    model = flat_model(100, runtime.hardware)
+    return scripted.selector_over(runtime, model=model, filters=TILED, **options)
 
 
 @pytest.mark.parametrize("problem", [PROBLEM, Gemm(33, 17, 200, "fp32", "TN", batch=2)])

@@ -12,7 +12,7 @@ from tilecast.bench.triton_compiler import TritonCompiler
 
 PRELUDE = """
 import json, sys
-from tilecast import Gemm, Selector
+from tilecast import Filters, Gemm, Selector
 from tilecast.bench import gated_timer, gpu_testbed, triton_compiler
 from tilecast.kernels.triton_families import TritonTiled
 from tilecast.opening import offline_compiler
@@ -36,11 +36,13 @@ def compiling(python, tmp_path):
 
 
 @pytest.mark.parametrize("hardware", ["h100", "a100", "mi300x", "rx7900xtx"])
-def test_the_first_picks_compile_within_their_estimated_shared_memory(compiling, hardware):
+def test_the_first_tiled_picks_compile_within_their_estimated_shared_memory(compiling, hardware):
     rows = compiling(
         hardware,
         """
 rows = []
+others = {each.kernel for each in selector.candidates if "tiled" not in each.kernel}
+selector = Selector(selector.hardware, filters=Filters(disable=sorted(others)))
 for shape in ((4096, 4096, 1024), (8, 1024, 8192)):
     pick = selector.find_best_solution(Gemm(*shape))
     trial = selector.compile(Gemm(*shape), 1).trials[0]

@@ -17,7 +17,8 @@ from tilecast.kernels.triton_families import TritonTiled, TritonTiledAmd
 def test_each_space_suits_its_architecture(name):
     selector = Selector(name)
     limits, architecture = selector.hardware.limits, selector.hardware.architecture
-    solutions = selector.find_all_solutions(Gemm(1024, 1024, 8192))[:-1]
+    every = selector.find_all_solutions(Gemm(1024, 1024, 8192))
+    solutions = [each for each in every if each.kernel == "triton_tiled_amd"]
 
     def values(knob):
         return {each.config[knob] for each in solutions}

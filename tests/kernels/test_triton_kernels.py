@@ -25,7 +25,8 @@ def test_kernels_match_a_float64_product(gpu_runtime, dtype, layout):
     for shape in rng.sample(SHAPES, 3):
         alpha, beta = rng.choice([(1.0, 0.0), (-0.5, 0.0), (1.5, 0.25)])
         problem = Gemm(*shape, dtype, layout, rng.choice([1, 3]), alpha, beta)
-        *tiled, naive = Selector(gpu_runtime.hardware).find_all_solutions(problem)
+        *others, naive = Selector(gpu_runtime.hardware).find_all_solutions(problem)
+        tiled = [each for each in others if each.kernel == "triton_tiled"]
         split = [each for each in tiled if each.config["split_k"] > 1]
         chosen = [tiled[0], rng.choice(tiled), *rng.sample(split, min(len(split), 1)), naive]
         candidates = [each.candidate for each in chosen]

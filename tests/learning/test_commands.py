@@ -83,7 +83,7 @@ def test_with_no_data_the_model_is_the_analytical_one(tmp_path):
 def test_predict_ranks_as_a_lookup_does(tmp_path, model):
     problem = Gemm(300, 2048, 1024)
     solutions = Selector("h100", model=model).find_all_solutions(problem)[:-1][::-1]
-    rows = [{"m": 300, "n": 2048, "k": 1024} | each.config for each in solutions]
+    rows = [{"m": 300, "n": 2048, "k": 1024, "kernel": s.kernel} | s.config for s in solutions]
     found = tc.predict(write_rows(tmp_path / "t.csv", rows), "h100", model=model)
     assert found.rank == list(range(len(rows)))[::-1]
     assert found.predicted_us == [each.predicted_us for each in solutions]

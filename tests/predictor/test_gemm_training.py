@@ -8,6 +8,8 @@ import pytest
 
 from tests.recorded import H100, efficiency, recorded, shapes, trained
 from tilecast import Candidate, Gemm, Selector, load_hardware
+from tilecast.kernels.catalogue import candidates_for
+from tilecast.kernels.gemm import variant_of
 from tilecast.kernels.triton_families import TritonTiled
 from tilecast.predictor.correction import SHORTLIST
 from tilecast.predictor.evaluation import model_outcomes
@@ -48,7 +50,13 @@ def test_the_shipped_model_on_problems_of_every_kind_that_it_never_saw():
 
 
 def test_it_learns_from_only_the_top_5_of_each_shape():
-    table, analytical = shapes(slice(200)), Selector("h100", model="none")
+    table = shapes(slice(200))
+    tiled = [
+        each
+        for each in candidates_for(H100, variant_of(next(iter(table.times))))
+        if each.kernel == "triton_tiled"
+    ]
+    analytical = Selector("h100", model="none", candidates=tiled)
     sparse = {
         problem: {each.candidate: times[each.candidate] for each in top if each.candidate in times}
         for problem, times in table.times.items()

@@ -11,6 +11,7 @@ from tests.conftest import ROOT
 from tests.scripted import ScriptedRuntime, flat_model
 from tilecast import Gemm, InvalidInputError, Selector, TilecastWarning, load_hardware, load_model
 from tilecast.predictor import suitability
+from tilecast.predictor.features import METHOD, NAMES
 from tilecast.predictor.provenance import Provenance
 
 FORMATS = ROOT / "tests" / "formats"
@@ -42,7 +43,25 @@ def test_saving_again_loses_nothing_and_gives_the_same_bytes(tmp_path, source):
     load_model(tmp_path / "once").save(tmp_path / "twice")
     assert (tmp_path / "once").read_bytes() == (tmp_path / "twice").read_bytes()
     with np.load(source) as before, np.load(tmp_path / "twice") as after:
-        assert all(np.array_equal(before[name], after[name]) for name in before)
+        # An old GEMM model gains features, whose parameters are all zero.
+        grown = {"header", "parameters"} if source == GEMM else set()
+        assert all(np.array_equal(before[name], after[name]) for name in before.keys() - grown)
+        old, new = (json.loads(each["header"].tobytes()) for each in (before, after))
+        assert np.array_equal(*(x["parameters"][x["parameters"] != 0] for x in (before, after)))
+    assert {name for name in old if old[name] != new[name]} <= {"features", "networks"}
+
+
+def test_a_model_from_before_the_method_features_gives_them_no_weight():
+    with np.load(GEMM) as saved:
+        assert json.loads(saved["header"].tobytes())["features"] == list(NAMES[: -len(METHOD)])
+    for network in load_model(GEMM).networks:
+        assert network.weights[0].shape[1] == len(NAMES)
+        assert not network.weights[0][:, -len(METHOD) :].any()
+
+
+def test_a_model_with_other_features_is_refused(tmp_path):
+    with pytest.raises(InvalidInputError, match="its features are unknown"):
+        load_model(edited(tmp_path, header={"features": list(NAMES[1 : 1 - len(METHOD)])}))
 
 
 def test_the_shipped_model_records_its_origin_and_is_not_stale():
@@ -57,10 +76,20 @@ def test_the_shipped_model_records_its_origin_and_is_not_stale():
 def test_who_gets_the_shipped_model():
     h100 = load_hardware("h100")
     slower = replace(h100, speeds=replace(h100.speeds, clock_mhz=1000.0))
-    assert Selector("h200").model is Selector("h100").model
+    assert "analytical" not in {Selector(each).model.id for each in ("h100", "h200")}
     assert {Selector(each).model.id for each in ("a100", "mi300x", "cpu", slower)} == {"analytical"}
-    own, borrowed = (Selector(n).find_best_solution(PROBLEM).uncertainty for n in ("h100", "h200"))
-    assert borrowed > own
+
+
+def test_the_h200_borrows_the_kinds_that_it_lacks_and_is_less_sure_of_them(tmp_path, monkeypatch):
+    lender = {network.kind: network for network in Selector("h100").model.networks}
+    flat = flat_model(0.125, load_hardware("h200"))
+    (own, *_) = flat.networks
+    replace(flat, networks=(own,)).save(tmp_path / "h200.npz")
+    monkeypatch.setattr(suitability, "SHIPPED_FOLDER", tmp_path)
+    first, *borrowed = suitability._shipped.__wrapped__("h200").networks
+    assert (first.kind, first.uncertainty) == (own.kind, own.uncertainty)
+    assert sorted(each.kind for each in borrowed) == sorted(lender.keys() - {own.kind})
+    assert all(each.uncertainty > lender[each.kind].uncertainty for each in borrowed)
 
 
 def test_a_damaged_shipped_model_warns_and_the_analytical_one_serves(tmp_path, monkeypatch):

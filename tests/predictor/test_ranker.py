@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.strategies import hardware_names, problems
+from tests.strategies import names_and_problems, problems
 from tilecast import Candidate, Gemm, Selector
 from tilecast.kernels.catalogue import candidates_for
 from tilecast.kernels.gemm import variant_of
@@ -21,8 +21,9 @@ def test_the_c_core_was_built():
 
 
 @settings(max_examples=600)
-@given(hardware_names, problems(), st.sampled_from([1, 5, 8, 100, 10**6]))
-def test_the_c_core_equals_the_definition_bit_for_bit(name, problem, k):
+@given(names_and_problems, st.sampled_from([1, 5, 8, 100, 10**6]))
+def test_the_c_core_equals_the_definition_bit_for_bit(case, k):
+    name, problem = case
     ranker = selector_for(name)._offers.rankers.ranker(problem)
     top = ranker.top(problem, k)
     assert top == ranker.top_by_definition(problem, k)
@@ -44,8 +45,9 @@ def test_they_agree_at_any_number_of_candidates(count):
 
 
 @settings(max_examples=300)
-@given(hardware_names, problems(), st.integers(1, 12))
-def test_any_legal_problem_gets_an_ordered_finite_applicable_prefix(name, problem, k):
+@given(names_and_problems, st.integers(1, 12))
+def test_any_legal_problem_gets_an_ordered_finite_applicable_prefix(case, k):
+    name, problem = case
     selector = selector_for(name)
     top = selector.find_top_solutions(problem, k)
     assert top == selector.find_top_solutions(problem, k + 1)[:k]
@@ -72,7 +74,7 @@ def test_ties_go_to_intensity_then_to_the_longer_side(m, n, first):
 
 
 @settings(max_examples=200)
-@given(problems())
+@given(problems("h100").filter(lambda problem: "fp8" not in problem.dtype))
 def test_they_agree_on_corrections_that_add_up(problem):
     h100 = Selector("h100")
     (shipped,) = h100._offers.rankers.ranker(problem)._networks
