@@ -16,6 +16,7 @@ from tilecast.kernels.family import Buffers, Call, Config, Family
 from tilecast.kernels.gemm import Gemm, variant_of
 
 _FP8_MULTIPLE = 16
+_MOST_SIZE = 2**31 - 1
 
 
 @cache
@@ -41,6 +42,8 @@ class TorchMatmul(Family):
         return _installed().get("__version__", "absent")
 
     def why_not(self, config: Config, problem: Gemm, hardware: Hardware) -> str | None:
+        if max(problem.m, problem.n, problem.k, problem.batch) > _MOST_SIZE:
+            return f"takes no size over {_MOST_SIZE:,}"
         if not variant_of(problem).is_scaled:
             return None
         is_plain = (problem.batch, problem.alpha, problem.beta, problem.layout) == (1, 1, 0, "NT")
@@ -56,7 +59,8 @@ class TorchMatmul(Family):
         b = buffers.b.mT if variant.b_transposed else buffers.b
         c, factors = buffers.c, {"alpha": problem.alpha, "beta": problem.beta}
         if variant.is_scaled:
-            scales = (buffers.scale_a.mT, buffers.scale_b)
+            # Newer releases want the column's last stride to be 1, which a transpose's is not.
+            scales = (buffers.scale_a.view(-1, 1), buffers.scale_b)
             return partial(torch._scaled_mm, a[0], b[0], *scales, out_dtype=c.dtype, out=c[0])
         if problem.batch > 1:
             call = partial(c.baddbmm_, a, b, **factors)

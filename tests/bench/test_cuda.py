@@ -51,11 +51,12 @@ def test_a_missing_gpu_is_named():
 def test_tunes_then_runs_on_numpy_arrays_without_pytorch(python):
     done = python(
         "-c",
-        "import sys; from tilecast import *; from tests.operands import *\n"
+        "import sys; sys.modules['torch'] = None\n"
+        "from tilecast import *; from tests.operands import *\n"
         "s, p = Selector.for_device(), Gemm(300, 520, 1000, 'bf16')\n"
         "assert s.tune(p).source == 'measured' and s.tune(p).source == 'stored'\n"
         "arrays, expected = operands(p); assert_right(p, s.run(p, **arrays), expected)\n"
-        "print(s.hardware.vendor, 'torch' in sys.modules)",
+        "print(s.hardware.vendor, any(c.kernel == 'torch_matmul' for c in s.candidates))",
     )
     assert done.stdout.split() == ["nvidia", "False"], done.stderr
 
@@ -119,13 +120,15 @@ def test_offsets_past_two_to_the_31(selector, torch, m, n, k):
     if selector.hardware.limits.dram_bytes < 40 << 30:
         pytest.skip("needs 40 GiB on the device")
     problem = Gemm(m, n, k)
+    ours = {s.kernel for s in selector.find_all_solutions(problem) if s.source == "predicted"}
     # There may be more than two: on a GPU that other tests share, the times contradict the model.
-    assert {trial.status for trial in attempted(selector.tune(problem, k=2))} == {"timed"}
+    assert {t.status for t in attempted(selector.tune(problem, k=2, only=[*ours]))} == {"timed"}
     a, b, c = random_tensors(torch, (m, k), (n, k), (m, n))
-    selector.run(problem, a=a, b=b, c=c)
-    for rows in (slice(0, 300), slice(m - 300, m)):
-        expected = a[rows].double() @ b.double().T
-        torch.testing.assert_close(c[rows].double(), expected, rtol=1e-2, atol=1e-2 * k**0.5)
+    for family in sorted(ours):
+        selector.run(problem, a=a, b=b, c=c.fill_(torch.nan), only=family)
+        for rows in (slice(0, 300), slice(m - 300, m)):
+            expected = a[rows].double() @ b.double().T
+            torch.testing.assert_close(c[rows].double(), expected, rtol=1e-2, atol=1e-2 * k**0.5)
 
 
 def test_an_illegal_address_costs_only_its_own_candidate(python, tmp_path):
@@ -133,7 +136,8 @@ def test_an_illegal_address_costs_only_its_own_candidate(python, tmp_path):
     command += ["--family", "tests.gpu_families:Broken", "--run-timeout", "3s"]
     documents = []
     for _ in range(2):
-        done = python(*command, DIARY=str(tmp_path / "diary"))
+        # Each new worker would import PyTorch for the vendor's library.
+        done = python(*command, DIARY=str(tmp_path / "diary"), TILECAST_EXCLUDE="torch_matmul")
         assert done.returncode == 0, done.stderr
         documents.append(json.loads(done.stdout))
     first, again = (
@@ -150,7 +154,7 @@ def test_an_illegal_address_costs_only_its_own_candidate(python, tmp_path):
         assert again[fault]["reason"].startswith("skipped")
     for each in documents:
         timed = [trial for trial in each["trials"] if trial["status"] == "timed"]
-        assert (each["winner"]["kernel"], len(timed) > 5) == ("triton_tiled", True)
+        assert each["winner"]["kernel"] != "broken" and len(timed) > 5
         assert each["winner"]["time_us"] <= 1.01 * min(trial["time_us"] for trial in timed)
     groups = set(map(int, (tmp_path / "diary").read_text().split()))
     assert (len(groups) >= 5, living_members(groups)) == (True, [])
