@@ -29,7 +29,7 @@ from tilecast.kernels.portable_space import (
 from tilecast.kernels.specialised_launches import specialised_launches
 from tilecast.kernels.specialised_profile import specialised_tiling
 from tilecast.kernels.specialised_space import KNOBS as SPECIALISED_KNOBS
-from tilecast.kernels.specialised_space import refusal, specialised_space
+from tilecast.kernels.specialised_space import Block, refusal, specialised_space
 from tilecast.kernels.tiled_family import TiledFamily
 from tilecast.kernels.tiled_profile import naive_tiling, tiled_tiling
 from tilecast.kernels.tiled_space import KNOBS, tiled_space
@@ -165,7 +165,12 @@ class TritonSpecialised(TritonFamily):
         return specialised_tiling(knobs, hardware, variant)
 
     def why_not(self, config: Config, problem: Gemm, hardware: Hardware) -> str | None:
-        return refusal(hardware, variant_of(problem)) or super().why_not(config, problem, hardware)
+        variant = variant_of(problem)
+        if reason := refusal(hardware, variant):
+            return reason
+        if not Block(config, variant).is_sound:
+            return "its warp groups cannot cover this tile with whole instructions in this layout"
+        return super().why_not(config, problem, hardware)
 
     def launches(
         self, config: Config, problem: Gemm, hardware: Hardware, bias: bool = False

@@ -165,7 +165,7 @@ def test_the_vendors_library_matches_a_float64_product(selector, problem):
     assert_runs_rightly_twice(selector, problem, "torch_matmul")
 
 
-@pytest.mark.parametrize("problem", [RAGGED["NT"], E4M3], ids=str)
+@pytest.mark.parametrize("problem", [RAGGED["NT"], FEW_ROWS["NT"], E4M3], ids=str)
 def test_the_testbed_passes_each_family_and_the_vendors_library(selector, problem):
     pytest.importorskip("torch")
     ours = [candidate_for(selector, case).id for case in CASES if case[0] == problem]

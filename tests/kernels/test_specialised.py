@@ -33,7 +33,9 @@ def why_not(problem=PROBLEM, hardware=H100, **knobs):
 def test_unsound_configurations_are_refused(layout, sound, change):
     problem = Gemm(512, 512, 4096, "bf16", layout)
     assert why_not(problem, block_k=32, **sound) is None
-    assert why_not(problem, block_k=32, **sound | change)
+    assert "cannot cover this tile" in why_not(problem, block_k=32, **sound | change)
+    unsound = TritonSpecialised().sweep(num_stages=3, block_k=32, **sound | change)
+    assert not Selector(H100, candidates=unsound).find_all_solutions(problem)
 
 
 @pytest.mark.parametrize(
