@@ -118,7 +118,7 @@ def selector(tmp_path_factory):
         for name, folder in (("TILECAST_CACHE", "cache"), ("TRITON_CACHE_DIR", "triton")):
             patch.setenv(name, str(tmp_path_factory.getbasetemp() / folder))
         patch.setenv("TILECAST_LOCAL", str(tmp_path_factory.mktemp("local")))
-        with Selector.for_device("cuda", store=False) as selector:
+        with Selector.for_device("cuda", store=False, model="none") as selector:
             if not selector.hardware.is_hopper:
                 pytest.skip("needs a Hopper GPU")
             compiler = selector._tuner.runtime._compilers.triton
