@@ -118,7 +118,7 @@ def selector(tmp_path_factory):
         for name, folder in (("TILECAST_CACHE", "cache"), ("TRITON_CACHE_DIR", "triton")):
             patch.setenv(name, str(tmp_path_factory.getbasetemp() / folder))
         patch.setenv("TILECAST_LOCAL", str(tmp_path_factory.mktemp("local")))
-        with Selector.for_device("cuda", store=False) as selector:
+        with Selector.for_device("cuda", store=False, model="none") as selector:
             if not selector.hardware.is_hopper:
                 pytest.skip("needs a Hopper GPU")
             compiler = selector._tuner.runtime._compilers.triton
@@ -165,7 +165,7 @@ def test_the_vendors_library_matches_a_float64_product(selector, problem):
     assert_runs_rightly_twice(selector, problem, "torch_matmul")
 
 
-@pytest.mark.parametrize("problem", [RAGGED["NT"], E4M3], ids=str)
+@pytest.mark.parametrize("problem", [RAGGED["NT"], FEW_ROWS["NT"], E4M3], ids=str)
 def test_the_testbed_passes_each_family_and_the_vendors_library(selector, problem):
     pytest.importorskip("torch")
     ours = [candidate_for(selector, case).id for case in CASES if case[0] == problem]
