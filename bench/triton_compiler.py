@@ -28,6 +28,8 @@ from tilecast.kernels.trial import Binary, Status
 # A process must import Triton and hash its library first, which takes as long as several
 # kernels do. Threads start at once, but share the interpreter for Triton's front end.
 _MOST_KERNELS_IN_THREADS = 24
+# Its front end takes ten times as long as the others', so one is all that threads can afford.
+_SLOW_MODULE = "specialised"
 _IDLE_PROCESS_S = 60
 # On NVIDIA GPUs, the model is trained on what spills cost. On AMD ones it has only an estimate.
 _MOST_AMD_SPILLS = 16
@@ -44,7 +46,7 @@ class TritonCompiler:
         self.suffix = ".cubin" if hardware.vendor == "nvidia" else ".hsaco"
         self._cache = cache
         self._locks: dict[TritonKernel, threading.Lock] = defaultdict(threading.Lock)
-        self._misses = itertools.count()
+        self.begin_batch()
 
     @cached_property
     def identity(self) -> str:
@@ -62,7 +64,7 @@ class TritonCompiler:
         return f"triton {version[1]}; build {build_digest(parts)}"
 
     def begin_batch(self) -> None:
-        self._misses = itertools.count()
+        self._misses, self._slow_misses = itertools.count(), itertools.count()
 
     def compile(self, kernel: TritonKernel) -> Binary:
         source = source_digest(f"{kernel.module}.py")
@@ -89,6 +91,7 @@ class TritonCompiler:
 
     def _compile(self, kernel: TritonKernel) -> Binary:
         in_thread = next(self._misses) < _MOST_KERNELS_IN_THREADS
+        in_thread &= kernel.module != _SLOW_MODULE or not next(self._slow_misses)
         result = (_compile if in_thread else _compile_in_process)(kernel, *self._target)
         if isinstance(result, Failure):
             raise CandidateError(result)

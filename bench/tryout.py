@@ -94,12 +94,22 @@ class Tryout:
             with self._device_work():
                 self._race([*newcomers, *self._ready(self._leaders()[:1])])
 
-    def settle(self) -> None:
-        """Times the close finalists again, until the leader has been timed beside its rivals."""
+    def settle(self, champion: Candidate | None = None) -> None:
+        """Times the close finalists again, until the leader has been timed beside its rivals.
+
+        A leader that is not far ahead of the `champion` then meets it alone, because a short
+        kernel's time depends on which others have run between its launches.
+        """
         times, leaders = self.times, self._leaders()[:_MOST_FINALISTS]
         final = [each for each in leaders if times[each] <= _CLOSE * times[leaders[0]]]
         if len(final) < 2 or self._finalists.issuperset(final):
             final = self._stale_leaders()
+        self._run_finals(final)
+        times, leaders = self.times, self._leaders()
+        if champion in leaders[1:] and times[champion] <= _CLOSE * times[leaders[0]]:
+            self._run_finals([leaders[0], champion], champion)
+
+    def _run_finals(self, final: list[Candidate], champion: Candidate | None = None) -> None:
         for _ in range(_MOST_FINALS):
             # A kernel that ran for its whole limit has averaged out its own noise.
             if not final or sum(self.trials[final[0]].samples_us) >= limit_us(self._terms.timing):
@@ -110,6 +120,7 @@ class Tryout:
             with self._device_work():
                 self._race(self._ready(final), is_final=True)
             final = self._stale_leaders()
+            final = [final[0], champion] if final and champion else final
 
     def _stale_leaders(self) -> list[Candidate]:
         """The best finalist, and any that only an earlier reading of the clock puts ahead of it."""

@@ -39,6 +39,9 @@ class Outcome(NamedTuple):
     either_us: float
     own: str
     either: str
+    # What the search with the library measured, for it and for the winner.
+    vendor_then_us: float
+    either_then_us: float
     timed: int
     tune_s: float
 
@@ -49,13 +52,14 @@ def compare(selector: Selector, problem: Gemm) -> Outcome:
     own = selector.tune(problem, only=[family.name for family in families_for(selector.hardware)])
     tune_s = time.perf_counter() - started
     either = selector.tune(problem)
-    assert any(t.candidate == VENDOR and t.time_us for t in either.trials), "it was not timed"
+    (vendor,) = (each for each in either.trials if each.candidate == VENDOR and each.time_us)
+    then = (vendor.time_us, either.winner.time_us)
     # Whatever a widened search found beyond the top 5 does not count as their merit.
     best = next(trial for trial in own.trials if trial.candidate in top)
     times = retime(selector, problem, [VENDOR, top[0], best.candidate, either.winner.candidate])
     timed = sum(trial.time_us is not None for trial in own.trials)
     names = (best.id, either.winner.id)
-    return Outcome(problem.m, problem.n, problem.k, *times, *names, timed, tune_s)
+    return Outcome(problem.m, problem.n, problem.k, *times, *names, *then, timed, tune_s)
 
 
 def report(outcomes: list[Outcome]) -> None:

@@ -50,9 +50,10 @@ def persistent_tiling(knobs: Knobs, hardware: Hardware, variant: Variant) -> Til
     t = _resident(knobs, hardware, variant)
     whole_tile = t.block_m * t.block_n * variant.itemsize
     staging = whole_tile if variant.itemsize == 4 else _STAGING_BYTES_PER_WARP * t.warps
+    staging = staging + _BARRIER_BYTES if hardware.vendor == "nvidia" else 0
     once = (1 - CONSTANTS.tile_start_share) * t.block_cycles
     return t._replace(
-        shared_bytes=t.shared_bytes + staging + _BARRIER_BYTES,
+        shared_bytes=t.shared_bytes + staging,
         block_cycles=t.block_cycles - once,
         start_us=once / hardware.speeds.clock_mhz if hardware.speeds else 0.0,
     )

@@ -14,10 +14,17 @@ from tilecast.kernels.trial import Trial
 
 # A deployed winner is not worth replacing for less, which may well be noise.
 _INCUMBENT_MARGIN = 0.01
+# Nor is the vendor's library, which is what the user had before.
+_VENDOR_MARGIN = 0.02
 
 
-def by_time(timed: Sequence[Trial], margin: float, incumbents: Sequence[Candidate]) -> list[Trial]:
-    """Fastest first. A tie for the lead goes to an incumbent, and then to the order given."""
+def by_time(
+    timed: Sequence[Trial],
+    margin: float,
+    incumbents: Sequence[Candidate],
+    vendor: Candidate | None = None,
+) -> list[Trial]:
+    """Fastest first. A tie goes to an incumbent, then to the vendor, then to the order given."""
     ordered = sorted(timed, key=lambda trial: trial.time_us or 0)
     if not ordered:
         return []
@@ -27,7 +34,9 @@ def by_time(timed: Sequence[Trial], margin: float, incumbents: Sequence[Candidat
         return {trial.candidate: trial for trial in timed if (trial.time_us or 0) <= most_us}
 
     holding = ties(max(margin, _INCUMBENT_MARGIN))
-    winner = [*(holding[each] for each in incumbents if each in holding), *ties(margin).values()][0]
+    favoured = [holding[each] for each in incumbents if each in holding]
+    favoured += (t for each, t in ties(max(margin, _VENDOR_MARGIN)).items() if each == vendor)
+    winner = [*favoured, *ties(margin).values()][0]
     return [winner, *(trial for trial in ordered if trial is not winner)]
 
 

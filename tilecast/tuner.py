@@ -82,7 +82,7 @@ class _Measurement:
         try:
             with closing(self._tryout):
                 note = self._look()
-                self._tryout.settle()
+                self._tryout.settle(self._offers.choice.vendor)
         except (MemoryError, OutOfMemoryError) as error:
             shortage = f"memory ran out ({str(error) or 'on the host'})"
         except PrimingError as error:
@@ -122,7 +122,9 @@ class _Measurement:
 
     def _by_time(self, trials: Sequence[Trial]) -> list[Trial]:
         timed = [trial for trial in trials if trial.status is Status.TIMED]
-        return by_time(timed, self._tuner.timing.margin, self._incumbents)
+        return by_time(
+            timed, self._tuner.timing.margin, self._incumbents, self._offers.choice.vendor
+        )
 
     def _result(self, note: str | None, shortage: str | None) -> TuneResult:
         every = self._trials(shortage or RANKED_TOO_LOW)

@@ -148,3 +148,21 @@ def test_its_call_computes_the_product_in_place_and_restores_pytorchs_settings(p
         call()
     assert_right(problem, arrays["c"], expected)
     assert torch.backends.cuda.matmul.fp32_precision == before
+
+
+@pytest.mark.parametrize(("vendor_us", "wins"), [(10.15, True), (10.3, False)])
+def test_ours_must_beat_it_by_more_than_noise(vendor_us, wins):
+    result = device(vendor_us).selector(installed=CUDA).tune(PROBLEM)
+    assert (result.winner.candidate == VENDOR) == wins
+
+
+def test_a_close_leader_meets_it_alone(monkeypatch):
+    def sample(self, candidates):
+        # As when other kernels push its code out of the instruction cache.
+        vendor_us = 9.0 if len(set(candidates)) == 2 else 11.0
+        return [vendor_us if each == VENDOR else 10.0 for each in candidates]
+
+    runtime = device()
+    monkeypatch.setattr(type(runtime), "sample", sample)
+    winner = runtime.selector(installed=CUDA).tune(PROBLEM).winner
+    assert (winner.candidate, winner.time_us) == (VENDOR, 9.0)

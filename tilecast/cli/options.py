@@ -15,7 +15,8 @@ _SECONDS = {"": 1, "s": 1, "ms": 1e-3, "m": 60, "min": 60, "h": 3600}
 
 Shape = Annotated[str, typer.Argument(metavar="MxNxK", help="C[M,N] = A[M,K] @ B[K,N].")]
 Dtype = Annotated[
-    str | None, typer.Option(help="fp16, bf16, fp32, tf32 or fp8. Default: bf16, and fp32 on a CPU.")
+    str | None,
+    typer.Option(help="fp16, bf16, fp32, tf32 or fp8. Default: bf16, and fp32 on a CPU."),
 ]
 Layout = Annotated[str, typer.Option(help="NN, NT, TN or TT. NT stores B as [N,K].")]
 Batch = Annotated[int, typer.Option(help="How many such products at once.")]
