@@ -8,10 +8,9 @@ from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.gemm import Gemm, element_of, variant_of
 from tilecast.kernels.launch import Arguments, Launch, Passed, launch_of, number
-from tilecast.kernels.specialised_space import GROUP_WARPS, Block
+from tilecast.kernels.specialised_space import GROUP_WARPS, MOST_COPIED_SIZE, Block
 from tilecast.kernels.tiling import tile_count
 from tilecast.kernels.triton_launches import (
-    MOST_COPIED_SIZE,
     descriptor,
     factors,
     operands,

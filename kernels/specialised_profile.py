@@ -10,9 +10,8 @@ import numpy as np
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.applicability import PARTIAL_SUM_BYTES
 from tilecast.kernels.gemm import Variant
-from tilecast.kernels.specialised_space import GROUP_WARPS, Block, refusal
+from tilecast.kernels.specialised_space import GROUP_WARPS, MOST_COPIED_SIZE, Block, refusal
 from tilecast.kernels.tiling import Column, Tiling
-from tilecast.kernels.triton_launches import MOST_COPIED_SIZE
 
 
 class SpecialisedConstants(NamedTuple):

@@ -28,6 +28,8 @@ KNOBS = MappingProxyType(
     }
 )
 GROUP_WARPS = 4
+# The copy engine's coordinates have 32 bits, and an edge tile counts past the end.
+MOST_COPIED_SIZE = 2**31 - 2**16
 COPIER_REGISTERS = 40
 _PIECE_WIDTH, _OUTBOX_BYTES, _BARRIER_BYTES = 64, 16384, 1024
 _SPARE_REGISTERS = 72

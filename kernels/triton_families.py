@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
+import importlib
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.amd_space import AMD_KNOBS, amd_space, amd_tiled_tiling
 from tilecast.kernels.applicability import partial_sum_bytes
 from tilecast.kernels.family import Buffers, Call, Config, Toolchain
 from tilecast.kernels.gemm import Gemm, Variant, variant_of
-from tilecast.kernels.launch import Launch, source_digest
-from tilecast.kernels.portable_launches import (
-    persistent_launches,
-    skinny_launches,
-    stream_k_launches,
-)
 from tilecast.kernels.portable_profile import persistent_tiling, skinny_tiling, stream_k_tiling
 from tilecast.kernels.portable_space import (
     RESIDENT_KNOBS,
@@ -26,7 +20,6 @@ from tilecast.kernels.portable_space import (
     share_bytes,
     skinny_space,
 )
-from tilecast.kernels.specialised_launches import specialised_launches
 from tilecast.kernels.specialised_profile import specialised_tiling
 from tilecast.kernels.specialised_space import KNOBS as SPECIALISED_KNOBS
 from tilecast.kernels.specialised_space import Block, refusal, specialised_space
@@ -34,7 +27,9 @@ from tilecast.kernels.tiled_family import TiledFamily
 from tilecast.kernels.tiled_profile import naive_tiling, tiled_tiling
 from tilecast.kernels.tiled_space import KNOBS, tiled_space
 from tilecast.kernels.tiling import Column, Tiling
-from tilecast.kernels.triton_launches import naive_launches, tiled_launches
+
+if TYPE_CHECKING:
+    from tilecast.kernels.launch import Launch
 
 # Sources that compile, with one chiplet, no bias and no scales, as an earlier one did.
 # They keep its version, so that stored times and trained models still hold.
@@ -46,19 +41,25 @@ class TritonFamily(TiledFamily):
     source: str
     # Where the kernel that adds up its splits is, if that is elsewhere.
     sum_source: str | None = None
+    # The `module.function` behind `launches`. A lookup starts sooner for not importing it.
+    launched_by: str
 
     @property
     def version(self) -> str:
+        from tilecast.kernels.launch import source_digest
+
         digest = source_digest(self.source)
         if self.sum_source:
             return digest[:8] + source_digest(self.sum_source)[:4]
         return _SAME_MACHINE_CODE.get(digest, digest)
 
-    @abstractmethod
     def launches(
         self, config: Config, problem: Gemm, hardware: Hardware, bias: bool = False
     ) -> list[Launch]:
         """What to launch, in order, over the buffers that `Launcher` names."""
+        module, function = self.launched_by.split(".")
+        describe = getattr(importlib.import_module(f"tilecast.kernels.{module}"), function)
+        return list(describe(config, problem, hardware, bias))
 
     def workspace_bytes(self, config: Config, problem: Gemm) -> int:
         return int(partial_sum_bytes(config.get("split_k", 1), problem))
@@ -74,6 +75,7 @@ class TritonFamily(TiledFamily):
 class TritonTiled(TritonFamily):
     name = "triton_tiled"
     source = "tiled.py"
+    launched_by = "triton_launches.tiled_launches"
     knobs = KNOBS
 
     def space(self, hardware: Hardware, variant: Variant) -> Iterable[tuple[int, ...]]:
@@ -81,11 +83,6 @@ class TritonTiled(TritonFamily):
 
     def tiling(self, knobs: Mapping[str, Column], hardware: Hardware, variant: Variant) -> Tiling:
         return tiled_tiling(knobs, hardware, variant)
-
-    def launches(
-        self, config: Config, problem: Gemm, hardware: Hardware, bias: bool = False
-    ) -> list[Launch]:
-        return tiled_launches(config, problem, hardware, bias)
 
 
 class TritonTiledAmd(TritonTiled):
@@ -105,6 +102,7 @@ class TritonTiledAmd(TritonTiled):
 class TritonPersistent(TritonFamily):
     name = "triton_persistent"
     source = "persistent.py"
+    launched_by = "portable_launches.persistent_launches"
     knobs = RESIDENT_KNOBS
 
     def space(self, hardware: Hardware, variant: Variant) -> Iterable[tuple[int, ...]]:
@@ -113,15 +111,11 @@ class TritonPersistent(TritonFamily):
     def tiling(self, knobs: Mapping[str, Column], hardware: Hardware, variant: Variant) -> Tiling:
         return persistent_tiling(knobs, hardware, variant)
 
-    def launches(
-        self, config: Config, problem: Gemm, hardware: Hardware, bias: bool = False
-    ) -> list[Launch]:
-        return persistent_launches(config, problem, hardware, bias)
-
 
 class TritonStreamK(TritonPersistent):
     name = "triton_stream_k"
     source = "stream_k.py"
+    launched_by = "portable_launches.stream_k_launches"
 
     def tiling(self, knobs: Mapping[str, Column], hardware: Hardware, variant: Variant) -> Tiling:
         return stream_k_tiling(knobs, hardware, variant)
@@ -129,15 +123,11 @@ class TritonStreamK(TritonPersistent):
     def workspace_bytes(self, config: Config, problem: Gemm) -> int:
         return int(share_bytes(config))
 
-    def launches(
-        self, config: Config, problem: Gemm, hardware: Hardware, bias: bool = False
-    ) -> list[Launch]:
-        return stream_k_launches(config, problem, hardware, bias)
-
 
 class TritonSkinny(TritonFamily):
     name = "triton_skinny"
     source, sum_source = "skinny.py", "planes.py"
+    launched_by = "portable_launches.skinny_launches"
     knobs = SKINNY_KNOBS
 
     def space(self, hardware: Hardware, variant: Variant) -> Iterable[tuple[int, ...]]:
@@ -146,15 +136,11 @@ class TritonSkinny(TritonFamily):
     def tiling(self, knobs: Mapping[str, Column], hardware: Hardware, variant: Variant) -> Tiling:
         return skinny_tiling(knobs, hardware, variant)
 
-    def launches(
-        self, config: Config, problem: Gemm, hardware: Hardware, bias: bool = False
-    ) -> list[Launch]:
-        return skinny_launches(config, problem, hardware, bias)
-
 
 class TritonSpecialised(TritonFamily):
     name = "triton_specialised"
     source, sum_source = "specialised.py", "planes.py"
+    launched_by = "specialised_launches.specialised_launches"
     vendors = ("nvidia",)
     knobs = SPECIALISED_KNOBS
 
@@ -172,15 +158,11 @@ class TritonSpecialised(TritonFamily):
             return "its warp groups cannot cover this tile with whole instructions in this layout"
         return super().why_not(config, problem, hardware)
 
-    def launches(
-        self, config: Config, problem: Gemm, hardware: Hardware, bias: bool = False
-    ) -> list[Launch]:
-        return specialised_launches(config, problem, hardware, bias)
-
 
 class TritonNaive(TritonFamily):
     name = "triton_naive"
     source = "naive.py"
+    launched_by = "triton_launches.naive_launches"
     knobs = MappingProxyType({"block_m": (32, 16, 64), "block_n": (32, 16, 64)})
     last_resort = True
 
@@ -189,8 +171,3 @@ class TritonNaive(TritonFamily):
 
     def tiling(self, knobs: Mapping[str, Column], hardware: Hardware, variant: Variant) -> Tiling:
         return naive_tiling(knobs, hardware)
-
-    def launches(
-        self, config: Config, problem: Gemm, hardware: Hardware, bias: bool = False
-    ) -> list[Launch]:
-        return naive_launches(config, problem, bias)

@@ -21,7 +21,6 @@ from tilecast.kernels.tiling import ceil_div, tile_count
 
 # Masked-off lanes of an edge tile count past the operand's end, hence the margin.
 _MOST_32_BIT_ELEMENTS = 2**31 - 2**16
-MOST_COPIED_SIZE = _MOST_32_BIT_ELEMENTS
 _SUM_BLOCK, _PLANE_BLOCK = 1024, 512
 
 
@@ -128,7 +127,9 @@ def sum_planes(problem: Gemm, splits: int, hardware: Hardware) -> Launch:
     return launch._replace(starts_early=hardware.is_hopper)
 
 
-def naive_launches(config: Mapping[str, int], problem: Gemm, bias: bool = False) -> list[Launch]:
+def naive_launches(
+    config: Mapping[str, int], problem: Gemm, hardware: Hardware, bias: bool = False
+) -> list[Launch]:
     variant = variant_of(problem)
     arguments = {
         **operands(problem),

@@ -32,7 +32,7 @@ class Correction:
         self._least_deviations = analytical_deviation * np.minimum(
             novelty / np.float32(FAR - NEAR), 1
         )
-        self._starts = _summed(network.biases[0][:, None], inside, network.weights[0][:, _STATIC])
+        self._starts = _starts(network.biases[0], inside, network.weights[0][:, _STATIC])
         self._variances = np.array(network.uncertainty[:2], np.float32)
 
     def apply(
@@ -80,6 +80,14 @@ class Correction:
 def _struct(*fields: Floats) -> bytes:
     packed = np.concatenate([field.ravel() for field in fields], dtype=np.float32).tobytes()
     return packed + bytes(-len(packed) % _LINE_BYTES)
+
+
+def _starts(biases: Floats, static: Floats, weights: Floats) -> Floats:
+    """`_summed`, laid out with the many candidates innermost, which numpy does much faster."""
+    total = np.repeat(biases[..., None], len(static), axis=-1)
+    for place, column in enumerate(np.ascontiguousarray(static.T)):
+        total += weights[:, place, :, None] * column
+    return np.ascontiguousarray(total.swapaxes(1, 2))
 
 
 def _summed(start: Floats, inputs: Floats, weights: Floats) -> Floats:
