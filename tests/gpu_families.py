@@ -22,7 +22,7 @@ class Broken(Family):
             print(os.getpgrp(), file=diary)
         fault = config["fault"]
         unscaled = replace(problem, alpha=1.0) if fault == "ignores_alpha" else problem
-        (right,) = naive_launches({"block_m": 32, "block_n": 32}, unscaled)
+        (right,) = naive_launches({"block_m": 32, "block_n": 32}, unscaled, None)
         wrong = {
             "illegal_address": right._replace(arguments=("a", "b", 4096, *right.arguments[3:])),
             "skips_last_tile": right._replace(grid=(right.grid[0] - 1, 1)),
