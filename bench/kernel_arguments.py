@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-from tilecast.kernels.launch import Launch, Tiles
+from tilecast.kernels.launch import Launch, Region, Tiles
 
 _C_TYPES: dict[str, Any] = {"i32": ctypes.c_int32, "i64": ctypes.c_int64, "fp32": ctypes.c_float}
 
@@ -26,17 +26,19 @@ class KernelArguments:
 
     def __init__(self, launch: Launch, maps: Sequence[Callable[[Tiles], TensorMap]] = ()) -> None:
         self._values: list[Any] = []
-        self._pointers: list[tuple[str, ctypes.c_void_p]] = []
-        self._maps: list[tuple[str, TensorMap]] = []
+        self._pointers: list[tuple[str, int, ctypes.c_void_p]] = []
+        self._maps: list[tuple[str, int, TensorMap]] = []
         for parameter, argument in zip(launch.kernel.parameters, launch.arguments, strict=True):
             if isinstance(argument, Tiles):
-                self._maps.append((argument.buffer, made := maps[len(self._maps)](argument)))
+                made = maps[len(self._maps)](argument)
+                self._maps.append((argument.buffer, argument.offset_bytes, made))
                 self._values.append(made.memory)
                 self._values += map(ctypes.c_int32, argument.shape)
                 self._values += map(ctypes.c_int64, argument.strides)
-            elif isinstance(argument, str):
+            elif isinstance(argument, str | Region):
+                region = Region(argument) if isinstance(argument, str) else argument
                 self._values.append(pointer := ctypes.c_void_p())
-                self._pointers.append((argument, pointer))
+                self._pointers.append((*region, pointer))
             else:
                 self._values.append(_C_TYPES[parameter.type](argument))
         # Triton appends a global and a profiling scratch pointer, which our kernels never use.
@@ -45,7 +47,7 @@ class KernelArguments:
         self.address, self.lock = ctypes.addressof(self._array), threading.Lock()
 
     def point_at(self, addresses: Mapping[str, int]) -> None:
-        for name, pointer in self._pointers:
-            pointer.value = addresses[name]
-        for name, tensor_map in self._maps:
-            tensor_map.point_at(addresses[name])
+        for name, offset, pointer in self._pointers:
+            pointer.value = addresses[name] + offset
+        for name, offset, tensor_map in self._maps:
+            tensor_map.point_at(addresses[name] + offset)

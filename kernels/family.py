@@ -7,7 +7,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from tilecast.hardware_models.hardware import Hardware
-from tilecast.kernels.gemm import Gemm
 
 if TYPE_CHECKING:
     import ctypes
@@ -52,9 +51,11 @@ class Toolchain(Protocol):
 
 
 class Family:
-    """One kernel for a `Gemm`, and its knobs. Give it a `name`, `on_cpu` and a `launch`."""
+    """One kernel and its knobs. Give it a `name`, `on_cpu` and a `launch`."""
 
     name: str
+    # Which problems it is given: "gemm" for a `Gemm`, or "conv" for a `Conv`.
+    operation = "gemm"
     on_cpu: bool
     # Each knob's legal values: numbers, booleans or words. The first is the default.
     knobs: Mapping[str, Sequence[Any]] = {}
@@ -78,35 +79,35 @@ class Family:
 
         return source_version(self)
 
-    def why_not(self, config: Config, problem: Gemm, hardware: Hardware) -> str | None:
+    def why_not(self, config: Config, problem: Any, hardware: Hardware) -> str | None:
         """The reason that it cannot run the problem, or None if it can."""
         return None
 
-    def cost_us(self, config: Config, problem: Gemm, hardware: Hardware) -> float | None:
+    def cost_us(self, config: Config, problem: Any, hardware: Hardware) -> float | None:
         """A predicted time. A guided search times every candidate that has none."""
         return None
 
-    def workspace_bytes(self, config: Config, problem: Gemm) -> int:
+    def workspace_bytes(self, config: Config, problem: Any) -> int:
         """The scratch memory that it needs, as far as that is known without compiling."""
         return 0
 
-    def build(self, config: Config, problem: Gemm, tools: Toolchain) -> Any:
+    def build(self, config: Config, problem: Any, tools: Toolchain) -> Any:
         """Returns the `kernel` that the methods below are given. Builds run in threads."""
         return config
 
-    def compiled_workspace_bytes(self, kernel: Any, config: Config, problem: Gemm) -> int:
+    def compiled_workspace_bytes(self, kernel: Any, config: Config, problem: Any) -> int:
         """Override it where only the built kernel knows."""
         return self.workspace_bytes(config, problem)
 
-    def launch(self, kernel: Any, problem: Gemm, buffers: Buffers) -> None:
+    def launch(self, kernel: Any, problem: Any, buffers: Buffers) -> None:
         """Computes into `buffers.c`. On a GPU it only enqueues, and must not wait."""
         raise NotImplementedError(f"{self.name} has neither a launch nor a bind")
 
-    def bind(self, kernel: Any, problem: Gemm, buffers: Buffers) -> Call:
+    def bind(self, kernel: Any, problem: Any, buffers: Buffers) -> Call:
         """The call that is timed. Override it to prepare arguments outside the timed span."""
         return partial(self.launch, kernel, problem, buffers)
 
-    def reference(self, problem: Gemm, a: Array, b: Array, c: Array) -> Array:
+    def reference(self, problem: Any, a: Array, b: Array, c: Array) -> Array:
         """The right C, from numpy arrays shaped as in `Buffers`. `c` is the old one.
 
         Any scales are already multiplied into `a` and `b`.

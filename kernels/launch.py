@@ -34,18 +34,26 @@ class TritonKernel(NamedTuple):
     options: tuple[tuple[str, int], ...] = ()
 
 
+class Region(NamedTuple):
+    """A pointer into a buffer, for a launch that has only a part of the workspace."""
+
+    buffer: str
+    offset_bytes: int = 0
+
+
 class Tiles(NamedTuple):
     """The argument for a tensor descriptor: a dense array that the copy engine cuts into tiles."""
 
     buffer: str
     shape: tuple[int, ...]
+    offset_bytes: int = 0
 
     @property
     def strides(self) -> tuple[int, ...]:
         return tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
 
 
-Argument = str | int | float | Tiles
+Argument = str | int | float | Region | Tiles
 
 
 class Launch(NamedTuple):

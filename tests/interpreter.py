@@ -18,7 +18,7 @@ from tilecast.bench.failures import CandidateError, Failure
 from tilecast.bench.gpu_runtime import GpuRuntime
 from tilecast.bench.tools import Compilers
 from tilecast.hardware_models.descriptions import load_hardware
-from tilecast.kernels.launch import Tiles
+from tilecast.kernels.launch import Region, Tiles
 from tilecast.kernels.trial import Binary, Status
 
 SCALAR_TYPES = {"i32": np.int32, "i64": np.int64, "fp32": np.float32}
@@ -154,8 +154,12 @@ def interpret(launch, addresses, only_first_program=False):
     arguments = {}
     for parameter, value in zip(kernel.parameters, launch.arguments, strict=True):
         if isinstance(value, Tiles):
-            arguments[parameter.name] = descriptor(parameter.type, value, addresses[value.buffer])
+            arguments[parameter.name] = descriptor(
+                parameter.type, value, addresses[value.buffer] + value.offset_bytes
+            )
             continue
+        if isinstance(value, Region):
+            value = addresses[value.buffer] + value.offset_bytes
         value = addresses[value] if isinstance(value, str) else value
         assert parameter.multiple_of == 1 or value % parameter.multiple_of == 0, parameter
         arguments[parameter.name] = scalar(parameter.type, value)

@@ -1,0 +1,1 @@
+"""Convolution: the problem, its kernel families and their descriptions."""

@@ -1,0 +1,115 @@
+"""The protocol of tilecast's convolution families, and how they describe their work."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tilecast.hardware_models.hardware import Hardware
+from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.conv.problem import DIRECTIONS, SHORT_DIRECTIONS, Conv
+from tilecast.kernels.family import Buffers, Call, Config, Family, Toolchain
+from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.tiling import Column, Tiling
+
+if TYPE_CHECKING:
+    from tilecast.kernels.launch import Launch
+
+# The order in which families are visited, which also settles ties.
+ALGORITHMS = ("implicit_gemm", "gemm", "winograd", "fft", "direct", "naive", "torch")
+# The model's best few candidates for a GEMM, on the same device.
+BestGemms = Callable[[Gemm, int], Sequence[Candidate]]
+
+
+class Product(NamedTuple):
+    """A launch that works as a tiled GEMM does, so that the GEMM model predicts it."""
+
+    gemm: Gemm
+    tiling: Tiling
+    # Of each operand's bytes, the share that is distinct: patches of an image overlap.
+    a_distinct: float = 1.0
+    b_distinct: float = 1.0
+
+
+class Stream(NamedTuple):
+    """A launch that uses no matrix unit: a copy, a transform or a direct sum."""
+
+    # Distinct bytes that it reads and writes.
+    moved_bytes: Column
+    # Bytes that its compute units load and store, with repeats, in all.
+    accessed_bytes: Column
+    # Plain arithmetic, index arithmetic included.
+    flops: Column = 0.0
+    # How many blocks share the work. With 0, enough for every compute unit.
+    blocks: Column = 0
+    # The bytes that one thread's access moves.
+    access_bytes: Column = 16
+    # Round trips to memory that each block waits for, one after another.
+    serial_steps: Column = 1
+    # For a library's call that is several launches, or 0 where a candidate has no such pass.
+    launches: Column = 1
+
+
+Pass = Product | Stream
+
+
+class ConvFamily(Family, ABC):
+    """One algorithm in one direction. `ROLES` says which tensors its `a`, `b` and `c` are."""
+
+    operation = "conv"
+    algorithm: str
+    directions: tuple[str, ...] = DIRECTIONS
+    vendors: tuple[str, ...] = ("nvidia", "amd")
+    on_cpu = False
+
+    def __init__(self, direction: str) -> None:
+        self.direction = direction
+        place = "cpu" if self.on_cpu else "conv"
+        self.name = f"{place}_{self.algorithm}_{SHORT_DIRECTIONS[direction]}"
+
+    def refusal(self, problem: Conv, hardware: Hardware) -> str | None:
+        """Why none of its configurations can run the problem. Subclasses add their own."""
+        if problem.direction != self.direction:
+            return f"computes only {self.direction}"
+        if hardware.vendor not in self.vendors:
+            return f"does not run on {hardware.name}"
+        return None if problem.is_plain else "takes neither 3-D nor transposed convolutions"
+
+    @abstractmethod
+    def space(
+        self, problem: Conv, hardware: Hardware, best_gemms: BestGemms
+    ) -> Iterable[tuple[Any, ...]]:
+        """The knob values worth offering for a problem that it does not refuse. All apply."""
+
+    @abstractmethod
+    def passes(self, knobs: Mapping[str, Column], problem: Conv, hardware: Hardware) -> list[Pass]:
+        """What many configurations launch, given an array for each knob. Empty for no model."""
+
+    def why_not(self, config: Config, problem: Conv, hardware: Hardware) -> str | None:
+        """Subclasses add what depends on the configuration, such as workspace."""
+        return self.refusal(problem, hardware)
+
+
+class TritonConvFamily(ConvFamily):
+    # Its files in `kernels/sources`.
+    sources: tuple[str, ...]
+
+    @property
+    def version(self) -> str:
+        from tilecast.kernels.launch import source_digest
+
+        return "".join(source_digest(each)[: 12 // len(self.sources)] for each in self.sources)
+
+    @abstractmethod
+    def launches(
+        self, config: Config, problem: Conv, hardware: Hardware, bias: bool = False
+    ) -> list[Launch]:
+        """What to launch, in order. A forward pass adds a `bias` for each output channel."""
+
+    def build(self, config: Config, problem: Conv, tools: Toolchain) -> Any:
+        return tools.triton(self.launches(config, problem, tools.hardware))
+
+    def bind(self, kernel: Any, problem: Conv, buffers: Buffers) -> Call:
+        call: Call = kernel(buffers)
+        return call

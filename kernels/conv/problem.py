@@ -1,0 +1,203 @@
+"""The convolution problem."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from numbers import Integral
+from typing import Any, ClassVar
+
+from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.kernels.dtypes import dtype_name
+from tilecast.kernels.gemm import MAX_ELEMENTS
+
+Extents = tuple[int, ...]
+FORWARD, BACKWARD_DATA, BACKWARD_WEIGHTS = DIRECTIONS = (
+    "forward",
+    "backward_data",
+    "backward_weights",
+)
+CONV_DTYPES = ("fp16", "bf16", "fp32")
+# The tensors that a kernel knows as `a`, `b` and `c`. It reads the first two and writes the third.
+ROLES = {
+    FORWARD: ("x", "w", "y"),
+    BACKWARD_DATA: ("y", "w", "x"),
+    BACKWARD_WEIGHTS: ("x", "y", "w"),
+}
+SHORT_DIRECTIONS = {FORWARD: "fwd", BACKWARD_DATA: "bwd", BACKWARD_WEIGHTS: "wrw"}
+_LAYOUTS = {"NCHW": "NCHW", "NHWC": "NHWC", "NCDHW": "NCHW", "NDHWC": "NHWC"}
+
+
+@dataclass(frozen=True, init=False)
+class Conv:
+    """`n` images of `c` channels and `size` pixels, through `k` filters of `filter` taps.
+
+    `c`, `k` and `size` are those of the forward pass whatever the `direction`, and count every
+    group. A single number stands for each dimension, and three sizes make it 3-D. With `NHWC`,
+    the images and the filters are stored with their channels last. The rest is as in PyTorch.
+    """
+
+    n: int
+    c: int
+    size: Extents
+    k: int
+    filter: Extents
+    stride: Extents
+    padding: Extents
+    dilation: Extents
+    groups: int
+    direction: str
+    layout: str
+    dtype: str | None
+    transposed: bool
+    output_padding: Extents
+    # As for a `Gemm`: the result is neither scaled nor added to.
+    alpha: ClassVar[float] = 1.0
+    beta: ClassVar[float] = 0.0
+    _key: ClassVar[tuple[Any, ...]]
+
+    def __init__(
+        self,
+        n: int,
+        c: int,
+        size: int | Sequence[int],
+        k: int,
+        filter: int | Sequence[int],
+        *,
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        direction: str = FORWARD,
+        layout: str = "NCHW",
+        dtype: object = None,
+        transposed: bool = False,
+        output_padding: int | Sequence[int] = 0,
+    ) -> None:
+        rank = len(size) if isinstance(size, Sequence) else 2
+        if rank not in (2, 3):
+            raise InvalidInputError(f"size is {size!r}; give 2 or 3 extents, with 1 for a flat one")
+        own = self.__dict__
+        own |= {name: _count(name, v) for name, v in (("n", n), ("c", c), ("k", k))}
+        own["groups"], own["transposed"] = _count("groups", groups), bool(transposed)
+        own["size"], own["filter"] = _extents("size", size, rank), _extents("filter", filter, rank)
+        own["stride"] = _extents("stride", stride, rank)
+        own["dilation"] = _extents("dilation", dilation, rank)
+        own["padding"] = _extents("padding", padding, rank, least=0)
+        own["output_padding"] = _extents("output_padding", output_padding, rank, least=0)
+        own["direction"], own["layout"] = _direction(direction), _layout(layout)
+        own["dtype"] = None if dtype is None else _dtype(dtype)
+        self._check()
+        own["_key"] = tuple(own[field.name] for field in fields(self))
+
+    def _check(self) -> None:
+        if self.c % self.groups or self.k % self.groups:
+            raise InvalidInputError(
+                f"{self.groups} groups do not divide c={self.c} and k={self.k}; "
+                "both count every group"
+            )
+        steps = zip(self.output_padding, self.stride, self.dilation, strict=True)
+        if any(extra >= (max(pair) if self.transposed else 1) for extra, *pair in steps):
+            raise InvalidInputError(
+                "output_padding is for a transposed convolution, and must be less than the stride "
+                "or the dilation"
+            )
+        if min(self.out_size) < 1:
+            raise InvalidInputError(
+                f"a {_crossed(self.filter)} filter leaves no output of a {_crossed(self.size)} "
+                "image; check the padding and the dilation"
+            )
+        if max(map(math.prod, self.shapes.values())) > MAX_ELEMENTS:
+            raise InvalidInputError("these sizes give a tensor of over 2^40 elements; check them")
+
+    @property
+    def out_size(self) -> Extents:
+        spans = (gap * (taps - 1) + 1 for gap, taps in zip(self.dilation, self.filter, strict=True))
+        axes = zip(self.size, spans, self.padding, self.stride, self.output_padding, strict=True)
+        if self.transposed:
+            return tuple(
+                (x - 1) * step + span - 2 * pad + more for x, span, pad, step, more in axes
+            )
+        return tuple((x + 2 * pad - span) // step + 1 for x, span, pad, step, _ in axes)
+
+    @property
+    def shapes(self) -> dict[str, Extents]:
+        """The input `x`, the filters `w` and the output `y`, as they are stored."""
+        outer, inner = (self.c, self.k) if self.transposed else (self.k, self.c)
+        tensors = {
+            "x": (self.n, self.c, self.size),
+            "w": (outer, inner // self.groups, self.filter),
+            "y": (self.n, self.k, self.out_size),
+        }
+        if self.layout == "NHWC":
+            return {name: (count, *rest, depth) for name, (count, depth, rest) in tensors.items()}
+        return {name: (count, depth, *rest) for name, (count, depth, rest) in tensors.items()}
+
+    @property
+    def flops(self) -> int:
+        pixels = math.prod(self.size if self.transposed else self.out_size)
+        return 2 * self.n * pixels * self.k * (self.c // self.groups) * math.prod(self.filter)
+
+    @property
+    def terms(self) -> int:
+        """The most products that add up to one element of the result."""
+        if self.direction == BACKWARD_WEIGHTS:
+            return self.n * math.prod(self.size if self.transposed else self.out_size)
+        summed = self.c if self.direction == FORWARD else self.k
+        return summed // self.groups * math.prod(self.filter)
+
+    @property
+    def is_plain(self) -> bool:
+        """2-D and not transposed, which is what tilecast's own kernels take."""
+        return len(self.size) == 2 and not self.transposed
+
+    def with_dtype(self, default: str) -> Conv:
+        return self if self.dtype else replace(self, dtype=default)
+
+    def __str__(self) -> str:
+        """The short form that the command line takes. Part of the stored formats."""
+        words = ["conv", _crossed((self.n, self.c, *self.size)), _crossed((self.k, *self.filter))]
+        for name, usual in (("stride", 1), ("padding", 0), ("dilation", 1), ("output_padding", 0)):
+            if (values := set(extents := getattr(self, name))) != {usual}:
+                words.append(f"{name}={_crossed(extents[:1] if len(values) == 1 else extents)}")
+        words += [f"groups={self.groups}"] * (self.groups > 1) + ["transposed"] * self.transposed
+        return " ".join(filter(None, [*words, self.dtype, self.layout, self.direction]))
+
+
+def _crossed(extents: Sequence[int]) -> str:
+    return "x".join(map(str, extents))
+
+
+def _count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
+        raise InvalidInputError(f"{name} is {value!r}; give a whole number of {least} or more")
+    return int(value)
+
+
+def _extents(name: str, given: Any, rank: int, least: int = 1) -> Extents:
+    if isinstance(given, str) or not isinstance(given, Sequence):
+        return (_count(name, given, least),) * rank
+    if len(given) != rank:
+        raise InvalidInputError(f"{name} is {given!r}; give one number, or {rank} as for the size")
+    return tuple(_count(name, value, least) for value in given)
+
+
+def _direction(given: object) -> str:
+    name = str(given).strip().lower().replace("-", "_")
+    for direction, short in SHORT_DIRECTIONS.items():
+        if name in (direction, short):
+            return direction
+    raise InvalidInputError(f"unknown direction {given!r}; use one of {', '.join(DIRECTIONS)}")
+
+
+def _layout(given: object) -> str:
+    if (layout := _LAYOUTS.get(str(given).strip().upper())) is None:
+        raise InvalidInputError(f"unknown layout {given!r} for a convolution; use NCHW or NHWC")
+    return layout
+
+
+def _dtype(given: object) -> str:
+    if (name := dtype_name(given)) not in CONV_DTYPES:
+        raise InvalidInputError(f"a convolution cannot be {name}; use {', '.join(CONV_DTYPES)}")
+    return name
