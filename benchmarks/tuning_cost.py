@@ -24,7 +24,7 @@ from tilecast import Gemm, Selector, covering_problems
 # Every config applies to the first. The second is too large for most split-K workspaces.
 SHAPES = ("1024x4096x4096", "4096x4096x1024")
 CACHES = ("TILECAST_STORE", "TILECAST_CACHE", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
-REPEATS = 3
+REPEATS = 2
 BASELINE_SHAPES = 20
 
 
@@ -36,16 +36,22 @@ def with_empty_caches(*arguments: str) -> tuple[float, Any]:
         return time.perf_counter() - start, json.loads(output)
 
 
-def compare(shape: str) -> None:
-    command = ("tilecast", "tune", shape, "--device", "cuda", "--json")
+def cold(shape: str, *options: str) -> tuple[float, Any]:
+    command = ("tilecast", "tune", shape, "--device", "cuda", "--json", *options)
     runs = [with_empty_caches(*command) for _ in range(REPEATS)]
     seconds, ours = statistics.median(s for s, _ in runs), runs[-1][1]
     print(
         f"{shape} on {ours['hardware']['product']}, {os.cpu_count()} CPU cores\n"
-        f"  tilecast: {seconds:.2f} s (runs: {', '.join(f'{s:.2f}' for s, _ in runs)}), of which "
+        f"  tilecast {' '.join(options)}: {seconds:.2f} s, of which "
         f"{ours['compile_s']:.2f} compiling and {ours['measure_s']:.2f} measuring",
         flush=True,
     )
+    return seconds, ours
+
+
+def compare(shape: str) -> None:
+    cold(shape)
+    seconds, ours = cold(shape, "--disable", "torch_matmul")
     process_s, (theirs,) = with_empty_caches("benchmarks.autotune_baseline", "cold", shape)
     print(
         f"  triton.autotune over {theirs['configs']} configs: {theirs['seconds']:.1f} s "
