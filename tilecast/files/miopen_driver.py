@@ -1,0 +1,189 @@
+"""MIOpenDriver command lines, as people type them and as MIOpen logs them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.kernels.conv.problem import DIRECTIONS, Conv, Extents
+
+_DTYPES = {"conv": "fp32", "convfp16": "fp16", "convbfp16": "bf16"}
+_PROGRAM = re.compile(r"""(?<![^\s/\\"'])MIOpenDriver(?:\.exe)?["']?\s+(?=[A-Za-z])""", re.I)
+_WITHOUT_PROGRAM = re.compile(r"\s*conv\w*\s+--?[^\s\d]")
+_FLAG = re.compile(r"--\w[\w-]*|-[^\s\d-]")
+# What the shell would take for itself: a pipe, a redirection, another command or a comment.
+_SHELL = re.compile(r"\d?>|[|;&<#]")
+# Each flag that shapes the problem: its short form, and the driver's default.
+_FLAGS = {
+    "batchsize": ("n", "100"),
+    "in_channels": ("c", "3"),
+    "out_channels": ("k", "32"),
+    "group_count": ("g", "1"),
+    "mode": ("m", "conv"),
+    "pad_mode": ("z", "default"),
+    "spatial_dim": ("_", "2"),
+    "forw": ("F", "0"),
+    "in_layout": ("I", ""),
+    "fil_layout": ("f", ""),
+    "out_layout": ("O", ""),
+    **{
+        f"{stem}_{axis}": (short, default)
+        for stem, shorts, default in (
+            ("in", "!HW", "32"),
+            ("fil", "@yx", "3"),
+            ("pad", "$pq", "0"),
+            ("conv_stride", "#uv", "1"),
+            ("dilation", "^lj", "1"),
+            ("trans_output_pad", "%YX", "0"),
+        )
+        for axis, short in zip("dhw", shorts, strict=True)
+    },
+}
+_LONG = {f"-{short}": name for name, (short, _) in _FLAGS.items()}
+# Flags that say how the driver runs and checks. Any other is refused, because a misspelt flag
+# would leave a default in its place and so give another convolution.
+_PASSED_OVER_SHORT = frozenset("bitVsSMwPodDeaCGrZRTULE")
+_PASSED_OVER = frozenset(
+    "bias iter time verify search solution math_type wall printconv dump_output in_data weights "
+    "in_bias dout_data verification_cache verify_path pad_val tensor_vect vector_length gpualloc "
+    "in_cast_type out_cast_type wei_cast_type init_output_nan subnorm_percentage "
+    "use_hip_graph tuning_policy".split()
+)
+
+
+def is_driver_line(text: str) -> bool:
+    """Whether it runs MIOpenDriver, on any operation, or is the arguments of a convolution."""
+    return bool(_PROGRAM.search(text) or _WITHOUT_PROGRAM.match(text))
+
+
+def operation_of(line: str) -> str:
+    """The driver's first argument, such as `convfp16` or `bnorm`."""
+    return _arguments(line)[0]
+
+
+def convs_of_line(line: str) -> list[Conv]:
+    """A convolution for each direction that `-F` selects. Without `-F`, that is all three."""
+    operation, *words = _arguments(line)
+    if operation not in _DTYPES:
+        raise InvalidInputError(
+            f"the MIOpenDriver operation is {operation[:40]!r}; "
+            "tilecast takes conv (fp32), convfp16 and convbfp16"
+        )
+    flags = _flags(words)
+    rank, mask = _number(flags, "spatial_dim"), _number(flags, "forw")
+    if rank not in (2, 3):
+        raise InvalidInputError(f"--spatial_dim is {rank}; give 2 or 3")
+    if not 0 <= mask <= 7:
+        raise InvalidInputError(
+            f"-F is {mask}; add up 1 (forward), 2 (backward data) and 4 (backward weights), "
+            "or give 0 for all"
+        )
+
+    def extents(stem: str) -> Extents:
+        # A 2-D line may carry depth flags, even a stride of 0, which the driver never reads.
+        return tuple(_number(flags, f"{stem}_{axis}") for axis in "dhw"[-rank:])
+
+    transposed = _choice(flags, "mode", ("conv", "trans")) == "trans"
+    size, taps, stride, dilation = map(extents, ("in", "fil", "conv_stride", "dilation"))
+    padding, pad_mode = extents("pad"), _choice(flags, "pad_mode", ("default", "same", "valid"))
+    # The driver heeds the mode only where dilation has no effect, and never when transposed.
+    if pad_mode != "default" and not transposed and 1 in (max(dilation), max(taps)):
+        padding = (
+            tuple(map(_same_padding, size, taps, stride)) if pad_mode == "same" else (0,) * rank
+        )
+    # The driver takes a count of 0 for 1.
+    k, groups = _number(flags, "out_channels"), _number(flags, "group_count") or 1
+    if transposed and ("LogCmd" in line or k % groups):
+        # MIOpen logs these filters by the group, though the driver reads a total.
+        k *= max(groups, 1)
+    return [
+        Conv(
+            _number(flags, "batchsize"),
+            _number(flags, "in_channels"),
+            size,
+            k,
+            taps,
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
+            groups=groups,
+            direction=direction,
+            layout=_layout(flags),
+            dtype=_DTYPES[operation],
+            transposed=transposed,
+            output_padding=extents("trans_output_pad") if transposed else 0,
+        )
+        for bit, direction in enumerate(DIRECTIONS)
+        if (mask or 7) >> bit & 1
+    ]
+
+
+def _arguments(line: str) -> list[str]:
+    programs = list(_PROGRAM.finditer(line))
+    if not programs and not _WITHOUT_PROGRAM.match(line):
+        raise InvalidInputError(
+            f"{line.strip()[:60]!r} is not a MIOpenDriver line; "
+            "give one like 'MIOpenDriver convfp16 -n 32 -c 64 -H 56 -W 56 -k 128 -F 1'"
+        )
+    words = []
+    for word in line[programs[-1].end() if programs else 0 :].split():
+        if _SHELL.match(word):
+            break
+        # The short depth flags are the shell's own characters, so they come quoted or escaped.
+        if bare := re.sub(r"""["'\\;]""", "", word):
+            words.append(bare)
+    return words
+
+
+def _flags(words: Sequence[str]) -> dict[str, str]:
+    flags = {name: default for name, (_, default) in _FLAGS.items()}
+    rest = iter(words)
+    for word in rest:
+        flag, joined, value = word.partition("=")
+        if not _FLAG.fullmatch(flag):
+            raise InvalidInputError(
+                f"{word[:40]!r} stands where a MIOpenDriver flag should; "
+                "give each flag and then its value, like -n 32"
+            )
+        value = value if joined else next(rest, "")
+        if not value or _FLAG.fullmatch(value):
+            raise InvalidInputError(f"the MIOpenDriver flag {flag[:40]} has no value; give it one")
+        name = flag[2:] or _LONG.get(flag)
+        if name in flags:
+            flags[name] = value
+        elif flag[2:] not in _PASSED_OVER and flag[1:] not in _PASSED_OVER_SHORT:
+            raise InvalidInputError(
+                f"unknown MIOpenDriver flag {flag[:40]}; check its spelling and its letter case"
+            )
+    return flags
+
+
+def _number(flags: dict[str, str], name: str) -> int:
+    if not re.fullmatch(r"[+-]?[0-9]{1,15}", flags[name]):
+        raise InvalidInputError(f"{_shown(name)} is {flags[name][:40]!r}; give a whole number")
+    return int(flags[name])
+
+
+def _choice(flags: dict[str, str], name: str, choices: Sequence[str]) -> str:
+    if (value := flags[name].lower()) not in choices:
+        raise InvalidInputError(f"{_shown(name)} is {value[:40]!r}; use {' or '.join(choices)}")
+    return value
+
+
+def _shown(name: str) -> str:
+    return f"-{_FLAGS[name][0]} (--{name})"
+
+
+def _same_padding(size: int, taps: int, stride: int) -> int:
+    return max(taps - (size % max(stride, 1) or stride), 0) // 2
+
+
+def _layout(flags: dict[str, str]) -> str:
+    names = [flags[f"{tensor}_layout"].upper() or "NCHW" for tensor in ("in", "fil", "out")]
+    if len({name.replace("D", "") for name in names}) > 1:
+        raise InvalidInputError(
+            f"the input, filter and output layouts are {', '.join(name[:12] for name in names)}; "
+            "give --in_layout, --fil_layout and --out_layout the same one"
+        )
+    return names[0]
