@@ -10,7 +10,7 @@ SMALL = "-n 2 -c 8 -H 10 -W 12 -k 4 -F 1"
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("MIOpenDriver conv -F 1", "100x3x32x32 32x3x3 fp32 NCHW forward"),
+        ("MIOpenDriver conv -F 1 -t", "100x3x32x32 32x3x3 fp32 NCHW forward"),
         (
             LOGGED + "convfp16 -n 2 -c 8 -H 20 -W 30 -k 4 -y 3 -x 5 -p 1 -q 2 -u 2 -v 3 -l 2 -j 1 "
             "-m conv -g 2 -F 2 -t 1 -S -1\r\n",

@@ -43,12 +43,10 @@ _FLAGS = {
 _LONG = {f"-{short}": name for name, (short, _) in _FLAGS.items()}
 # Flags that say how the driver runs and checks. Any other is refused, because a misspelt flag
 # would leave a default in its place and so give another convolution.
-_PASSED_OVER_SHORT = frozenset("bitVsSMwPodDeaCGrZRTULE")
-_PASSED_OVER = frozenset(
-    "bias iter time verify search solution math_type wall printconv dump_output in_data weights "
-    "in_bias dout_data verification_cache verify_path pad_val tensor_vect vector_length gpualloc "
-    "in_cast_type out_cast_type wei_cast_type init_output_nan subnorm_percentage "
-    "use_hip_graph tuning_policy".split()
+_PASSED_OVER = re.compile(
+    r"-[bitVsSMwPodDeaCGrZRTULE]|--(bias|iter|time|verify|search|solution|math_type|wall|printconv"
+    r"|dump_output|in_data|weights|in_bias|dout_data|verification_cache|verify_path|pad_val"
+    r"|tensor_vect|vector_length|gpualloc|(in|out|wei)_cast_type|init_output_nan|use_hip_graph)"
 )
 
 
@@ -147,15 +145,16 @@ def _flags(words: Sequence[str]) -> dict[str, str]:
                 "give each flag and then its value, like -n 32"
             )
         value = value if joined else next(rest, "")
-        if not value or _FLAG.fullmatch(value):
-            raise InvalidInputError(f"the MIOpenDriver flag {flag[:40]} has no value; give it one")
         name = flag[2:] or _LONG.get(flag)
-        if name in flags:
-            flags[name] = value
-        elif flag[2:] not in _PASSED_OVER and flag[1:] not in _PASSED_OVER_SHORT:
+        if name not in flags and not _PASSED_OVER.fullmatch(flag):
             raise InvalidInputError(
                 f"unknown MIOpenDriver flag {flag[:40]}; check its spelling and its letter case"
             )
+        # Some of AMD's own lines end in a bare -t.
+        if _FLAG.fullmatch(value) or (name in flags and not value):
+            raise InvalidInputError(f"the MIOpenDriver flag {flag[:40]} has no value; give it one")
+        if name in flags:
+            flags[name] = value
     return flags
 
 
