@@ -18,7 +18,8 @@ def explain(problem: Gemm, offers: Offers, scope: Scope | None) -> list[Explanat
         cost = offers.ranker.physics.cost(problem) if rows and offers.ranker else None
     else:
         ranker = offers.rankers.ranker(problem)
-        candidates, rows = (*ranker.candidates, *offers.choice.own), ranker.rows
+        unranked = (*offers.choice.own, *filter(None, [offers.choice.vendor]))
+        candidates, rows = (*ranker.candidates, *unranked), ranker.rows
         conditions, cost = ranker.conditions(problem), ranker.cost(problem)
     predicted = {each.candidate: each.predicted_us for each in offers.ranked(problem)}
     rejected = [candidate for candidate in candidates if candidate not in predicted]
@@ -29,6 +30,11 @@ def explain(problem: Gemm, offers: Offers, scope: Scope | None) -> list[Explanat
             outcomes = {"applies": candidate.why_not(problem, offers.hardware)}
         else:
             outcomes = {condition.name: condition.reason(row) for condition in conditions}
+            # A family that cannot run the variant at all tells the ranker so by its limit on M.
+            if too_tall := outcomes.get("most_m"):
+                reason = candidate.why_not(problem, offers.hardware)
+                if reason and too_tall not in reason:
+                    outcomes |= {"most_m": None, "applies": reason}
             if cost and us:
                 correction = us / float(cost.total_us[row])
                 terms = {name: float(term[row]) for name, term in cost.terms._asdict().items()}

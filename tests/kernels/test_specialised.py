@@ -35,7 +35,9 @@ def test_unsound_configurations_are_refused(layout, sound, change):
     assert why_not(problem, block_k=32, **sound) is None
     assert "cannot cover this tile" in why_not(problem, block_k=32, **sound | change)
     unsound = TritonSpecialised().sweep(num_stages=3, block_k=32, **sound | change)
-    assert not Selector(H100, candidates=unsound).find_all_solutions(problem)
+    selector = Selector(H100, candidates=unsound)
+    assert not selector.find_all_solutions(problem)
+    assert selector.explain(problem)[0].rejection == unsound[0].why_not(problem, H100)
 
 
 @pytest.mark.parametrize(
@@ -59,3 +61,5 @@ def test_it_is_neither_accepted_nor_ranked_where_it_cannot_run(problem, hardware
     if hardware == "h100":
         chosen = Selector(hardware, candidates=TritonSpecialised().sweep())
         assert not chosen.find_all_solutions(problem)
+        rejection = chosen.explain(problem)[0].rejection
+        assert reason in rejection and "at most 0" not in rejection

@@ -166,3 +166,9 @@ def test_a_close_leader_meets_it_alone(monkeypatch):
     monkeypatch.setattr(type(runtime), "sample", sample)
     winner = runtime.selector(installed=CUDA).tune(PROBLEM).winner
     assert (winner.candidate, winner.time_us) == (VENDOR, 9.0)
+
+
+def test_an_explanation_says_why_it_does_not_apply():
+    explained = device().selector(installed=CUDA).explain(Gemm(64, 64, 64, "fp8", "NN"))
+    (rejection,) = (each.rejection for each in explained if each.candidate == VENDOR)
+    assert "plain NT" in rejection
