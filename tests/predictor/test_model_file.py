@@ -37,6 +37,15 @@ def test_version_1_gives_the_answers_that_it_gave_when_it_was_written():
         ]
 
 
+def test_version_2_gives_the_answers_that_it_gave_when_it_was_written():
+    with np.load(path := FORMATS / "model-2.npz") as saved:
+        assert json.loads(saved["header"].tobytes())["format_version"] == 2
+    assert load_model(path).networks[0].weights[0][:, -len(METHOD) :].any()
+    top = Selector("h200", model=path).find_top_solutions(Gemm(8, 4096, 4096, "fp8"), 8)
+    expected = json.loads((FORMATS / "model-2.json").read_text())
+    assert [[each.id, pytest.approx(each.predicted_us, 1e-4)] for each in top] == expected
+
+
 @pytest.mark.parametrize("source", [GEMM, SCAN])
 def test_saving_again_loses_nothing_and_gives_the_same_bytes(tmp_path, source):
     load_model(source).save(tmp_path / "once")
@@ -44,11 +53,12 @@ def test_saving_again_loses_nothing_and_gives_the_same_bytes(tmp_path, source):
     assert (tmp_path / "once").read_bytes() == (tmp_path / "twice").read_bytes()
     with np.load(source) as before, np.load(tmp_path / "twice") as after:
         # An old GEMM model gains features, whose parameters are all zero.
-        grown = {"header", "parameters"} if source == GEMM else set()
+        grown = {"header", "parameters"} if source == GEMM else {"header"}
         assert all(np.array_equal(before[name], after[name]) for name in before.keys() - grown)
         old, new = (json.loads(each["header"].tobytes()) for each in (before, after))
         assert np.array_equal(*(x["parameters"][x["parameters"] != 0] for x in (before, after)))
-    assert {name for name in old if old[name] != new[name]} <= {"features", "networks"}
+    changed = {name for name in old if old[name] != new[name]}
+    assert changed <= {"format_version", *(("features", "networks") if source == GEMM else ())}
 
 
 def test_a_model_from_before_the_method_features_gives_them_no_weight():
@@ -71,6 +81,13 @@ def test_the_shipped_model_records_its_origin_and_is_not_stale():
     assert "triton_tiled@" in model.provenance.kernel_version
     assert suitability._differences(model, load_hardware("h100"), Provenance()) == []
     assert len(model._candidates[None]) > 1000
+
+
+def test_the_h200s_file_was_trained_on_an_h200_and_is_not_stale():
+    model, h200 = load_model(suitability.SHIPPED_FOLDER / "h200.npz"), load_hardware("h200")
+    assert (model.hardware, model.provenance.device) == ("h200", "NVIDIA H200 (sm_90)")
+    assert suitability._differences(model, h200, Provenance()) == []
+    assert Selector("h200").model.provenance == model.provenance
 
 
 def test_who_gets_the_shipped_model():
@@ -108,7 +125,7 @@ def test_a_given_model_ranks_its_own_candidates_and_a_device_adds_the_catalogue(
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"header": {"format_version": 2}}, "has format 2 and this tilecast reads 1"),
+        ({"header": {"format_version": 3}}, "has format 3 and this tilecast reads 2"),
         ({"header": {"format": "other"}}, "another format's name"),
         ({"header": {"features": ["m"]}}, "its features are unknown"),
         ({"header": {"networks": []}}, "its layers do not fit"),
