@@ -128,6 +128,14 @@ def test_the_older_timing_arguments_reach_tritons_timers(
     assert given == [expected] * 2
 
 
+@pytest.mark.parametrize(
+    "option", [{"rep": 1}, {"use_cuda_graph": True}, {"do_bench": triton.testing.do_bench}]
+)
+def test_tritons_timers_need_no_gpu_in_the_interpreter(interpreter, option):
+    doubled(tuned := tilecast.autotune(blocks(16, 32), ["n"], **option)(double), 40, "cpu")
+    assert len(tuned.configs_timings) == 2
+
+
 def test_sixteen_threads_on_one_cold_key_tune_once(device):
     clock, together = Clock(), threading.Barrier(16)
     tuned = clock.tuned(blocks(16, 32, 64))

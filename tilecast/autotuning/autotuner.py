@@ -45,6 +45,7 @@ class Autotuner(autotuner.Autotuner):  # type: ignore[misc]
     ) -> None:
         self._kernel = kernel = Kernel(fn)
         options.require_known(kernel.name, fn.arg_names)
+        options = options.for_interpreter() if kernel.is_interpreted else options
         super().__init__(
             *(fn, fn.arg_names, list(configs), list(key), options.zeroed, options.restored),
             pre_hook=options.pre_hook,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -43,6 +43,12 @@ class Options:
 
     def is_compared(self, argument: str) -> bool:
         return self.check if isinstance(self.check, bool) else argument in self.check
+
+    def for_interpreter(self) -> Options:
+        """Triton's own timers need a GPU, so the host's clock stands in for them."""
+        timer = getattr(self.do_bench, "func", self.do_bench)
+        is_tritons = getattr(timer, "__module__", None) == triton.testing.__name__
+        return replace(self, do_bench=None, bench_name=None) if is_tritons else self
 
     def require_known(self, kernel: str, arguments: Collection[str]) -> None:
         named = {
