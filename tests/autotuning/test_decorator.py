@@ -136,6 +136,17 @@ def test_tritons_timers_need_no_gpu_in_the_interpreter(interpreter, option):
     assert len(tuned.configs_timings) == 2
 
 
+@pytest.mark.parametrize(("key", "predictions"), [(["n"], 1), ([], 2)])
+def test_an_empty_launch_tunes_nothing_and_vouches_for_nothing(device, key, predictions):
+    configs = blocks(64, fault=kernels.SKIPS_LAST) + blocks(16, 32)
+    tuned = Clock().tuned(configs, key=key)
+    for _ in range(2):
+        doubled(tuned, 0, device)
+    assert (tuned.sources, tuned.tunings()) == ({"predicted": predictions}, [])
+    with pytest.warns(tilecast.TilecastWarning, match="disagree"):
+        assert doubled(tuned, 40, device) == {"block": 32}
+
+
 def test_sixteen_threads_on_one_cold_key_tune_once(device):
     clock, together = Clock(), threading.Barrier(16)
     tuned = clock.tuned(blocks(16, 32, 64))

@@ -143,11 +143,16 @@ class Autotuner(autotuner.Autotuner):  # type: ignore[misc]
             started, chooser = time.perf_counter(), self._chooser()
             legal, errors = self._legal(call), list[Exception]()
             problem, offered = problem_of(call.arguments, self.keys), self._offered()
+            # Every config passes an empty launch, and its times say nothing.
+            is_empty = call.is_empty(next(iter(legal.values())))
+            may_time = may_launch and not is_empty
+            # Unless the key itself shows it, a later call with the same key may have work.
+            is_final = may_time or (is_empty and any(str(value) == "0" for _, value in problem))
             while legal:
                 question = Question(
                     call, problem, legal, offered, partial(self._shortlist, call, legal)
                 )
-                choice = chooser.choose(question, may_launch) if len(legal) > 1 else None
+                choice = chooser.choose(question, may_time) if len(legal) > 1 else None
                 point = choice.config if choice else next(iter(legal))
                 if choice and choice.tuning:
                     self._publish(choice, legal, time.perf_counter() - started)
@@ -162,7 +167,7 @@ class Autotuner(autotuner.Autotuner):  # type: ignore[misc]
                     continue
                 self.sources[choice.source if choice else "only"] += 1
                 errors.clear()  # Their tracebacks hold the caller's tensors.
-                if may_launch:
+                if may_launch and is_final:
                     self.cache[key] = legal[point]
                 return launched
         errors[0].add_note(f"no config of {self._kernel.name} worked; this was the first failure")

@@ -88,6 +88,15 @@ class Call(NamedTuple):
         """What a hook is given."""
         return {**self.positional, **self.keywords, **config.all_kwargs()}
 
+    def is_empty(self, config: Any) -> bool:
+        """Whether its grid has no blocks."""
+        grid = self.keywords.get("grid") or ()
+        try:
+            sizes = grid(self.kernel.completed(self.named(config))) if callable(grid) else grid
+            return 0 in sizes
+        except Exception:
+            return False  # A launch says what is wrong, if anything is.
+
     def run(self, config: Any, **overrides: Any) -> Any:
         """Without any hook."""
         keywords = self.keywords | config.all_kwargs() | overrides
