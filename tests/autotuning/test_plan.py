@@ -56,3 +56,10 @@ def test_a_cold_search_needs_under_half_of_random_searchs_trials():
         pytest.skip("TILECAST_PUBLIC_DATA names no folder with Kernel Tuner's files")
     *_, ratio, _ = cold_search.row_of(path, seeds=5)
     assert ratio <= 0.5
+
+
+@pytest.mark.parametrize(("hardware", "message"), [("cpu", "name a GPU"), (3, "hardware")])
+def test_the_perf_model_is_for_a_gpu(hardware, message):
+    names = dict.fromkeys(("m", "n", "k", "block_m", "block_n", "block_k"), 64)
+    with pytest.raises(tilecast.InvalidInputError, match=message):
+        tilecast.perf_model(names, hardware)

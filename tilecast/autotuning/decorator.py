@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilecast.autotuning.gemm_model import GemmNames, predicted_times
-from tilecast.hardware_models.descriptions import load_hardware
+from tilecast.hardware_models.descriptions import described
 from tilecast.hardware_models.errors import InvalidInputError, UnavailableError
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.hardware_models.paths import PathLike
@@ -82,14 +82,16 @@ def perf_model(
     that is not expected to fit gets infinity.
     """
     names = GemmNames.of(gemm)
-    described = load_hardware(hardware) if isinstance(hardware, str) else hardware
-    if described is None:
+    gpu = None if hardware is None else described(hardware)
+    if gpu is None:
         _require("perf_model, with no hardware named,")
+    elif gpu.is_cpu:
+        raise InvalidInputError("perf_model predicts Triton kernels; name a GPU, such as h100")
 
     def predicted_ms(**arguments: Any) -> float:
         if (problem := names.problem(arguments)) is None:
             return 0.0
-        times_us = predicted_times(names, described or _current_gpu(), problem, {(): arguments})
+        times_us = predicted_times(names, gpu or _current_gpu(), problem, {(): arguments})
         return times_us.get((), math.inf) / 1e3
 
     return predicted_ms
