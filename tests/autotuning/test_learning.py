@@ -140,6 +140,7 @@ def test_the_store_commands_list_merge_freeze_and_clear_it(device, tilecast, mon
     doubled(Clock().tuned(blocks(16, 32), store=tmp_path / "first"), 40, device)
     assert tilecast("store merge first --json")["added"] == 1
     assert "kernels.double" in tilecast("store list")
+    assert "--hardware" not in tilecast("train --store first --hardware h100", status=2)
     tilecast("store freeze -o winners.json")
     assert tilecast("store clear --json")["removed"] == 1
     monkeypatch.setenv("TILECAST_FROZEN", "winners.json")

@@ -109,7 +109,7 @@ def _stored(folder: PathLike, hardware: Hardware) -> tuple[Measurements, ModelSh
     with closing(Settings.from_environment().open_store(path)) as store:
         if conditions := newest_conditions(store, hardware):
             return stored_measurements(store, conditions), ModelShelf(path, conditions)
-        if others := store.entries():
+        if others := store.entries_like("gemm "):
             raise InvalidInputError(
                 f"the store {path} has no trials on {hardware.name}, and its latest are on "
                 f"{others[0].key.device}; give that as --hardware"
