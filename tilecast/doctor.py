@@ -12,8 +12,8 @@ import numpy as np
 from tilecast.files.sweep_table import SweepTable
 from tilecast.hardware_models.errors import TilecastError
 from tilecast.kernels.candidate import Candidate
-from tilecast.kernels.dtypes import DTYPES, numpy_dtype
-from tilecast.kernels.gemm import Gemm, operand_shapes
+from tilecast.kernels.dtypes import numpy_dtype
+from tilecast.kernels.gemm import Gemm, element_of, operand_shapes
 from tilecast.kernels.reference import reference_result, tolerance_for
 from tilecast.kernels.trial import FAILURES
 from tilecast.results import TuneResult
@@ -25,6 +25,9 @@ _CHECKED = (
     Gemm(133, 77, 301, "fp16", "NN", alpha=0.5, beta=2.0),
     Gemm(96, 160, 512, "fp32", "TN", batch=3),
     Gemm(160, 96, 256, "tf32", "TT", alpha=-1.5),
+    # A device has at most one of these encodings.
+    Gemm(72, 144, 2048, "fp8_e4m3", "NT"),
+    Gemm(72, 144, 2048, "fp8_e4m3fnuz", "NT"),
 )
 _GPU_SHAPES = (
     (16, 4096, 4096),
@@ -51,6 +54,8 @@ def examine(selector: Selector, table: SweepTable | None = None) -> Iterator[Che
     if runtime.verdict == "failed":
         return
     for problem in _CHECKED:
+        if selector.hardware.dtype_refusal(problem.dtype or ""):
+            continue
         by_kernel: dict[str, list[Candidate]] = {}
         for solution in selector.find_all_solutions(problem):
             by_kernel.setdefault(solution.kernel, []).append(solution.candidate)
@@ -89,9 +94,10 @@ def _family(selector: Selector, problem: Gemm, candidates: list[Candidate]) -> t
     trials = selector.tune(problem, mode="full", only=chosen, refresh=True).trials
     if failed := [trial for trial in trials if trial.status in FAILURES]:
         return "failed", f"{failed[0].id}: {failed[0].reason}"
-    noise, dtype = np.random.default_rng(1), numpy_dtype(DTYPES[problem.dtype or ""].storage)
+    noise = np.random.default_rng(1)
     a, b, c = (
-        noise.uniform(-1, 1, shape).astype(dtype) for shape in operand_shapes(problem).values()
+        noise.uniform(-1, 1, shape).astype(numpy_dtype(element_of(problem, name).storage))
+        for name, shape in operand_shapes(problem).items()
     )
     expected = reference_result(problem, a, b, c)
     for candidate in chosen:
