@@ -142,3 +142,11 @@ def test_the_whole_loop_on_the_cpu(tilecast, tmp_path, hasty):
     model = tilecast("train cpu.csv --hardware cpu -o cpu.npz --json")["model"]
     tuned = tilecast("tune 20x64x40 --device cpu --model cpu.npz -k auto --json")
     assert (tuned["model"], tuned["source"]) == (model, "measured")
+
+
+def test_a_sweep_from_before_a_family_was_added_is_left_with_the_cause(tmp_path):
+    swept(path := tmp_path / "old.csv")
+    path.write_text(header := path.read_text().splitlines()[0].replace("block_k,", "") + "\n")
+    with pytest.raises(InvalidInputError, match="an upgrade may have changed"):
+        swept(path)
+    assert path.read_text() == header

@@ -83,7 +83,8 @@ class SweepTable:
         first, whole = _members(content) if self._compressed else _lines(content)
         if first != header:
             raise InvalidInputError(
-                f"{self._path} exists and is no sweep of this kind of device; choose another name"
+                f"{self._path} exists and is no sweep of this device's kernel families, which an "
+                "upgrade may have changed; choose another name"
             )
         if whole is None:
             raise InvalidInputError(f"{self._path} is damaged; sweep into a new table")
