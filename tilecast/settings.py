@@ -70,6 +70,11 @@ class Settings(NamedTuple):
         return Store(path, self.homes, self.shared)
 
 
+def torch_mode() -> str:
+    """Apart from the rest, because it is read on import."""
+    return _choice("TORCH_MODE", ("predict", "guided", "full"))
+
+
 def _text(name: str) -> str:
     return os.environ.get(f"TILECAST_{name}", "").strip()
 

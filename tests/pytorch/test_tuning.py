@@ -306,5 +306,6 @@ assert "torch" not in sys.modules
 import torch, tilecast.torch
 tilecast.torch.matmul(torch.ones(2, 2), torch.ones(2, 2))
 print(tilecast.torch.usage().tunings, "torch._dynamo" in sys.modules)"""
-    done = python("-c", program, TILECAST_TORCH_MODE="guided")
+    done = python("-c", program, TILECAST_TORCH_MODE="Guided")
     assert (done.stdout, done.stderr) == ("1 False\n", "")
+    assert "TILECAST_TORCH_MODE is 'on'" in python("-c", program, TILECAST_TORCH_MODE="on").stderr

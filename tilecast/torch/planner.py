@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -16,6 +15,7 @@ from tilecast.hardware_models.errors import UnavailableError, warn
 from tilecast.hardware_models.paths import user_path
 from tilecast.opening import Frozen, StoreChoice
 from tilecast.results import TuneResult
+from tilecast.settings import torch_mode
 from tilecast.store.frozen import read_frozen
 from tilecast.torch.chooser import Chooser, Policy
 from tilecast.torch.devices import Device
@@ -88,7 +88,7 @@ class Planner:
             return None
 
 
-_planner = Planner(Policy.checked(os.environ.get("TILECAST_TORCH_MODE", "").strip() or "predict"))
+_planner = Planner(Policy.checked(torch_mode()))
 
 
 def current_planner() -> Planner:
