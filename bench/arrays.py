@@ -14,7 +14,14 @@ from numpy.typing import NDArray
 from tilecast.bench.dlpack import View, dlpack_view
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.kernels.dtypes import numpy_dtype
-from tilecast.kernels.gemm import Gemm, element_of, operand_shapes, scale_shapes
+from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import (
+    Problem,
+    element_of,
+    operand_shapes,
+    public_names,
+    scale_shapes,
+)
 
 
 class DeviceArray(NamedTuple):
@@ -27,20 +34,27 @@ class DeviceArray(NamedTuple):
 Operand = NDArray[Any] | DeviceArray
 
 
-def bind_operands(problem: Gemm, operands: Mapping[str, object]) -> dict[str, Operand]:
+def bind_operands(problem: Problem, operands: Mapping[str, object]) -> dict[str, Operand]:
     """Checks them all before anything is touched. Host arrays come back with a batch axis."""
-    shapes = operand_shapes(problem)
-    if missing := [name for name in shapes if operands.get(name) is None]:
-        raise InvalidInputError(f"no array was given for {', '.join(missing)}; pass a=, b= and c=")
-    bound = {name: _bind(problem, name, operands[name], shapes[name]) for name in shapes}
+    shapes, names = operand_shapes(problem), public_names(problem)
+    wanted = "pass {}=, {}= and {}=".format(*sorted(names.values()))
+    if missing := [name for name in names.values() if operands.get(name) is None]:
+        raise InvalidInputError(f"no array was given for {', '.join(missing)}; {wanted}")
+    known = {*names.values(), "scale_a", "scale_b"}
+    if stray := [name for name, x in operands.items() if name not in known and x is not None]:
+        raise InvalidInputError(f"{problem} has no operand {stray[0]}; {wanted}")
+    bound = {at: _bind(problem, at, operands[name], shapes[at]) for at, name in names.items()}
     bound |= _bind_scales(problem, operands)
-    for name in bound.keys() - {"c"}:
-        if _overlap(bound[name], bound["c"]):
-            raise InvalidInputError(f"c shares memory with {name}; give c an array of its own")
+    for at in bound.keys() - {"c"}:
+        if _overlap(bound[at], bound["c"]):
+            raise InvalidInputError(
+                f"{names['c']} shares memory with {names.get(at, at)}; "
+                f"give {names['c']} an array of its own"
+            )
     return bound
 
 
-def _bind_scales(problem: Gemm, operands: Mapping[str, object]) -> dict[str, Operand]:
+def _bind_scales(problem: Problem, operands: Mapping[str, object]) -> dict[str, Operand]:
     """A number scales the whole operand, and one that is left out is 1."""
     shapes, bound = scale_shapes(problem), {}
     if not shapes and any(operands.get(name) is not None for name in ("scale_a", "scale_b")):
@@ -52,25 +66,28 @@ def _bind_scales(problem: Gemm, operands: Mapping[str, object]) -> dict[str, Ope
     return bound
 
 
-def _bind(problem: Gemm, name: str, array: object, shape: tuple[int, ...]) -> Operand:
-    view, dtype = _view(name, array), element_of(problem, name)
+def _bind(problem: Problem, operand: str, array: object, shape: tuple[int, ...]) -> Operand:
+    name, is_written = public_names(problem).get(operand, operand), operand == "c"
+    view, dtype = _view(name, array), element_of(problem, operand)
     if view.storage != dtype.storage:
         raise InvalidInputError(
             f"{name} holds {view.storage} and {problem} needs {dtype.storage}; "
             "convert it, or set the problem's dtype"
         )
-    wanted = shape if problem.batch > 1 else shape[1:]
+    wanted = shape[1:] if isinstance(problem, Gemm) and problem.batch == 1 else shape
     if view.shape not in (shape, wanted):
         raise InvalidInputError(
             f"{name} has shape {view.shape} and {problem} stores it as {wanted}; "
             "check the sizes and the layout"
         )
-    if name == "c" and view.read_only:
-        raise InvalidInputError("c is read-only; give a writable array")
-    if name == "c" and any(
+    if is_written and view.read_only:
+        raise InvalidInputError(f"{name} is read-only; give a writable array")
+    if is_written and any(
         n > 1 and not step for n, step in zip(view.shape, view.strides or (), strict=False)
     ):
-        raise InvalidInputError("c is a broadcast view whose elements overlap; give a real array")
+        raise InvalidInputError(
+            f"{name} is a broadcast view whose elements overlap; give a real array"
+        )
     if not view.on_device:
         host = array if isinstance(array, np.ndarray) else _as_numpy(view, dtype.itemsize)
         return np.asarray(host) if host.ndim == len(shape) else np.asarray(host)[np.newaxis]

@@ -17,7 +17,7 @@ from tilecast.bench.tools import Compilers, Tools
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.family import Buffers, Call
-from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import Problem
 from tilecast.kernels.trial import Binary, Status
 
 _MOST_THREADS = 32
@@ -41,11 +41,11 @@ def parallel_builds() -> int:
 class Builder:
     def __init__(self, hardware: Hardware, compilers: Compilers) -> None:
         self.hardware, self._compilers = hardware, compilers
-        self._kernels: OrderedDict[tuple[Gemm, Candidate], Kernel] = OrderedDict()
+        self._kernels: OrderedDict[tuple[Problem, Candidate], Kernel] = OrderedDict()
 
     def build(
         self,
-        problem: Gemm,
+        problem: Problem,
         candidates: Sequence[Candidate],
         to_test: bool = False,
         deadline: float = math.inf,
@@ -78,7 +78,7 @@ class Builder:
             pool.shutdown(wait=False, cancel_futures=True)
         return {c: outcome for c, outcome in zip(candidates, outcomes, strict=True) if outcome}
 
-    def kernel(self, problem: Gemm, candidate: Candidate) -> Kernel:
+    def kernel(self, problem: Problem, candidate: Candidate) -> Kernel:
         if kernel := self._kernels.get((problem, candidate)):
             return kernel
         family, config, tools = candidate.family, candidate.config, self._tools()
@@ -96,7 +96,7 @@ class Builder:
         kernel = self._kernels[problem, candidate] = Kernel(handle, need, tools)
         return kernel
 
-    def bind(self, problem: Gemm, candidate: Candidate, buffers: Buffers) -> Call:
+    def bind(self, problem: Problem, candidate: Candidate, buffers: Buffers) -> Call:
         family, handle = candidate.family, self.kernel(problem, candidate).handle
         with blaming(candidate, Status.FINALISE_FAILED, "binding its arguments"):
             if family.uses_torch:
@@ -109,7 +109,7 @@ class Builder:
                 raise TypeError(f"bind returned {call!r}, which cannot be called")
         return guarded(candidate, call)
 
-    def binaries(self, problem: Gemm, candidate: Candidate) -> tuple[Binary, ...]:
+    def binaries(self, problem: Problem, candidate: Candidate) -> tuple[Binary, ...]:
         return self.kernel(problem, candidate).tools.binaries()
 
     def close(self) -> None:
@@ -118,6 +118,6 @@ class Builder:
     def _tools(self) -> Tools:
         return Tools(self.hardware, self._compilers)
 
-    def _support(self, problem: Gemm) -> list[Callable[[], object]]:
+    def _support(self, problem: Problem) -> list[Callable[[], object]]:
         """What must be done before the problem's testbed can open."""
         return []

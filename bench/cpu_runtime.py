@@ -15,7 +15,7 @@ from tilecast.bench.runtime import Setup, require_memory
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.family import Buffers
-from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import Problem
 
 
 class CpuRuntime(Builder):
@@ -27,12 +27,12 @@ class CpuRuntime(Builder):
         return Setup.on(self.hardware, self._compilers.c.identity, METHOD)
 
     @contextmanager
-    def testbed(self, problem: Gemm) -> Iterator[CpuTestbed]:
+    def testbed(self, problem: Problem) -> Iterator[CpuTestbed]:
         # An overflow to infinity is a result like any other, and the check judges it.
         with np.errstate(all="ignore"):
             yield CpuTestbed(problem, self)
 
-    def run(self, problem: Gemm, candidate: Candidate, operands: Mapping[str, object]) -> None:
+    def run(self, problem: Problem, candidate: Candidate, operands: Mapping[str, object]) -> None:
         arrays = []
         for name, array in bind_operands(problem, operands).items():
             if not isinstance(array, np.ndarray):
@@ -44,6 +44,6 @@ class CpuRuntime(Builder):
         if c is not arrays[2]:
             arrays[2][...] = c
 
-    def _support(self, problem: Gemm) -> list[Callable[[], object]]:
+    def _support(self, problem: Problem) -> list[Callable[[], object]]:
         require_memory(problem, testbed_bytes(problem), self.hardware)
         return []

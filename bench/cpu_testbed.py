@@ -13,10 +13,10 @@ from tilecast.bench.builder import Builder
 from tilecast.bench.failures import CandidateError, Failure, blaming, require_right
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.cpu_families import CpuTiled
-from tilecast.kernels.dtypes import DTYPES, numpy_dtype
+from tilecast.kernels.dtypes import numpy_dtype
 from tilecast.kernels.family import Buffers, Call, Family, overrides
 from tilecast.kernels.family_checks import expected_result
-from tilecast.kernels.gemm import Gemm, operand_shapes, operand_sizes, variant_of
+from tilecast.kernels.operands import Problem, element_of, operand_shapes, operand_sizes
 from tilecast.kernels.reference import Array, tolerance_for
 from tilecast.kernels.trial import Status
 
@@ -35,7 +35,7 @@ _STAYS_WARM_S = 0.005
 _WARM_UP_US = 500
 
 
-def testbed_bytes(problem: Gemm) -> int:
+def testbed_bytes(problem: Problem) -> int:
     return sum(size * _BYTES_PER_ELEMENT[name] for name, size in operand_sizes(problem).items())
 
 
@@ -46,9 +46,9 @@ def scratch_for(candidate: Candidate, size: int) -> Array:
 
 
 class CpuTestbed:
-    def __init__(self, problem: Gemm, builder: Builder) -> None:
+    def __init__(self, problem: Problem, builder: Builder) -> None:
         self._problem, self._builder = problem, builder
-        dtype = numpy_dtype(DTYPES[variant_of(problem).dtype].storage)
+        dtype = numpy_dtype(element_of(problem, "a").storage)
         noise = np.random.default_rng(0)
         self._pristine = [
             (2 * noise.random(shape, np.float32) - 1).astype(dtype, copy=False)
@@ -91,7 +91,7 @@ class CpuTestbed:
         calls, times = self._bound(candidates), [0.0] * len(candidates)
         # Any other kernel may leave a library's threads spinning through what follows.
         for ours in (True, False):
-            places = [i for i, c in enumerate(candidates) if isinstance(c.family, CpuTiled) == ours]
+            places = [i for i, c in enumerate(candidates) if _is_ours(c) == ours]
             if not places:
                 continue
             if ours and self._threads_may_spin:
@@ -139,6 +139,11 @@ class CpuTestbed:
             if not np.array_equal(used.view(np.uint16), pristine.view(np.uint16)):
                 used[...], spoiled = pristine, True
         return spoiled
+
+
+def _is_ours(candidate: Candidate) -> bool:
+    """Whether it is known to use no library's threads. A convolution may wrap such a kernel."""
+    return CpuTiled.name in (candidate.kernel, *candidate.values[:1])
 
 
 def _owner(family: Family) -> Family | None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tilecast.hardware_models.errors import DeviceError, UnavailableError
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.family import Call, describe_error
-from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import Problem, operand_sizes
 from tilecast.kernels.trial import Status
 
 
@@ -85,8 +85,8 @@ def guarded(candidate: Candidate, call: Call) -> Call:
     return launch
 
 
-def require_right(candidate: Candidate, problem: Gemm, wrong: int, hint: str = "") -> None:
+def require_right(candidate: Candidate, problem: Problem, wrong: int, hint: str = "") -> None:
     if wrong:
-        total = problem.batch * problem.m * problem.n
+        total = operand_sizes(problem)["c"]
         reason = f"{wrong:,} of {total:,} elements differ from the reference{hint}"
         raise CandidateError(Failure(Status.WRONG_OUTPUT, reason), candidate)

@@ -16,8 +16,8 @@ from tilecast.hardware_models.errors import DeviceError
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.dtypes import numpy_dtype
 from tilecast.kernels.family import Buffers
-from tilecast.kernels.gemm import Gemm, element_of, operand_shapes, scale_shapes
 from tilecast.kernels.launch import Launch, TritonKernel
+from tilecast.kernels.operands import Problem, element_of, operand_shapes, scale_shapes
 from tilecast.kernels.trial import Binary, Status
 
 # Smaller buffers are kept for the next problem; larger ones go back to the user's program.
@@ -80,7 +80,9 @@ class Gpu:
         with blaming(candidate, Status.RUN_FAILED, "allocating its workspace"):
             return self.buffer("workspace", size)
 
-    def buffers(self, problem: Gemm, addresses: Mapping[str, int], workspace_bytes: int) -> Buffers:
+    def buffers(
+        self, problem: Problem, addresses: Mapping[str, int], workspace_bytes: int
+    ) -> Buffers:
         arrays = {
             name: DeviceBuffer(addresses[name], shape, element_of(problem, name).storage)
             for name, shape in (operand_shapes(problem) | scale_shapes(problem)).items()

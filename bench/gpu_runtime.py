@@ -21,8 +21,9 @@ from tilecast.bench.tools import Compilers, Tools
 from tilecast.hardware_models.errors import DeviceError, InvalidInputError
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
-from tilecast.kernels.gemm import VECTOR_BYTES, Gemm
+from tilecast.kernels.gemm import VECTOR_BYTES
 from tilecast.kernels.launch import TritonKernel
+from tilecast.kernels.operands import Problem
 from tilecast.kernels.trial import Status
 from tilecast.kernels.triton_families import TritonFamily
 
@@ -44,13 +45,13 @@ class GpuRuntime(Builder):
         return Setup.on(self.hardware, self._compilers.triton.identity, method)
 
     @contextmanager
-    def testbed(self, problem: Gemm) -> Iterator[GpuTestbed]:
+    def testbed(self, problem: Problem) -> Iterator[GpuTestbed]:
         with self._using_device():
             if self._timer is None:
                 self._timer = gated_timer.GatedTimer(self._gpu, self.hardware, self._cache)
             yield GpuTestbed(self._gpu, self._timer, problem, self)
 
-    def run(self, problem: Gemm, candidate: Candidate, operands: Mapping[str, object]) -> None:
+    def run(self, problem: Problem, candidate: Candidate, operands: Mapping[str, object]) -> None:
         arrays = bind_operands(problem, operands)
         driver, gpu = self._driver, self._gpu
         with self._using_device():
@@ -85,7 +86,7 @@ class GpuRuntime(Builder):
         if isinstance(arrays["c"], np.ndarray) and dense["c"] is not arrays["c"]:
             arrays["c"][...] = dense["c"]
 
-    def launcher(self, problem: Gemm, candidate: Candidate, bias: bool = False) -> Launcher:
+    def launcher(self, problem: Problem, candidate: Candidate, bias: bool = False) -> Launcher:
         """Builds one of tilecast's own Triton kernels. It neither allocates nor waits."""
         family, config = candidate.family, candidate.config
         assert isinstance(family, TritonFamily)
@@ -105,7 +106,7 @@ class GpuRuntime(Builder):
     def _tools(self) -> Tools:
         return Tools(self.hardware, self._compilers, self._gpu)
 
-    def _support(self, problem: Gemm) -> list[Callable[[], object]]:
+    def _support(self, problem: Problem) -> list[Callable[[], object]]:
         require_memory(problem, sum(buffer_bytes(problem).values()), self.hardware)
         needed = [*testbed_kernels(problem), *gated_timer.timer_kernels(self.hardware)]
         missing = [kernel for kernel in needed if kernel not in self._gpu.functions]

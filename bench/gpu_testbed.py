@@ -18,8 +18,8 @@ from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.dtypes import numpy_dtype
 from tilecast.kernels.family import Call, Family, overrides
 from tilecast.kernels.family_checks import expected_result
-from tilecast.kernels.gemm import Gemm, element_of, operand_shapes, scale_shapes
 from tilecast.kernels.launch import TritonKernel
+from tilecast.kernels.operands import Problem, element_of, operand_shapes, scale_shapes
 from tilecast.kernels.reference import with_scales
 from tilecast.kernels.trial import Status
 
@@ -27,15 +27,15 @@ _WAITS = Failure(Status.RUN_FAILED, "its launch waits for the device, so it cann
 _ONLY_ONCE = " on its second launch; it must use buffers.stream, and not write to a or b"
 
 
-def buffer_bytes(problem: Gemm) -> dict[str, int]:
+def buffer_bytes(problem: Problem) -> dict[str, int]:
     sizes = testbed_launches.input_sizes(problem)
     operands = {name: size * element_of(problem, name).itemsize for name, size in sizes.items()}
     return operands | {"expected": 4 * sizes["c"], "count": 8}
 
 
-def testbed_kernels(problem: Gemm) -> list[TritonKernel]:
+def testbed_kernels(problem: Problem) -> list[TritonKernel]:
     launches = (
-        testbed_launches.reference(problem),
+        *testbed_launches.reference(problem),
         *testbed_launches.fill_all(problem),
         testbed_launches.count_wrong(problem),
     )
@@ -43,7 +43,7 @@ def testbed_kernels(problem: Gemm) -> list[TritonKernel]:
 
 
 class GpuTestbed:
-    def __init__(self, gpu: Gpu, timer: GatedTimer, problem: Gemm, builder: Builder) -> None:
+    def __init__(self, gpu: Gpu, timer: GatedTimer, problem: Problem, builder: Builder) -> None:
         self._gpu, self._timer, self._problem, self._builder = gpu, timer, problem, builder
         addresses = {name: gpu.buffer(name, size) for name, size in buffer_bytes(problem).items()}
         self._addresses = addresses | {"workspace": 0}
@@ -150,5 +150,5 @@ class GpuTestbed:
             result = expected_result(family, problem, *operands).astype(np.float32, "C")
             gpu.driver.copy(addresses["expected"], result.ctypes.data, result.nbytes)
         else:
-            gpu.bind([testbed_launches.reference(problem)], addresses)()
+            gpu.bind(testbed_launches.reference(problem), addresses)()
         self._reference = wanted

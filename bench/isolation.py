@@ -21,6 +21,7 @@ from tilecast.hardware_models.errors import DeviceError, InvalidInputError
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.family import Family, describe_error
 from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import Problem
 from tilecast.kernels.trial import Binary, Status
 
 # The modules of families that were loaded from a file by its path begin with this.
@@ -89,7 +90,7 @@ class IsolatedRuntime:
 
     def build(
         self,
-        problem: Gemm,
+        problem: Problem,
         candidates: Sequence[Candidate],
         to_test: bool = False,
         deadline: float = math.inf,
@@ -106,7 +107,12 @@ class IsolatedRuntime:
         return builds
 
     def _build_batch(
-        self, problem: Gemm, batch: list[Candidate], to_test: bool, deadline: float, builds: Builds
+        self,
+        problem: Problem,
+        batch: list[Candidate],
+        to_test: bool,
+        deadline: float,
+        builds: Builds,
     ) -> list[Candidate] | None:
         """If the worker died, those that are to be built singly to find out which did it."""
         worker, limit_s = self.worker(), self.limits.compile_timeout_s
@@ -140,7 +146,7 @@ class IsolatedRuntime:
             return list(begun)
         return None
 
-    def ensure_built(self, problem: Gemm, candidates: Sequence[Candidate]) -> None:
+    def ensure_built(self, problem: Problem, candidates: Sequence[Candidate]) -> None:
         """A new worker has built nothing."""
         self.worker()
         built = self._built[1] if self._built[0] == problem else set()
@@ -149,13 +155,13 @@ class IsolatedRuntime:
                 if isinstance(outcome, Failure):
                     raise CandidateError(outcome, candidate)
 
-    def binaries(self, problem: Gemm, candidate: Candidate) -> tuple[Binary, ...]:
+    def binaries(self, problem: Problem, candidate: Candidate) -> tuple[Binary, ...]:
         self.ensure_built(problem, [candidate])
         found: tuple[Binary, ...] = self.chore(self.worker(), "binaries", problem, candidate)
         return found
 
     @contextmanager
-    def testbed(self, problem: Gemm) -> Iterator[_IsolatedTestbed]:
+    def testbed(self, problem: Problem) -> Iterator[_IsolatedTestbed]:
         testbed = _IsolatedTestbed(self, problem)
         testbed.open()
         try:
@@ -163,7 +169,7 @@ class IsolatedRuntime:
         finally:
             testbed.shut()
 
-    def run(self, problem: Gemm, candidate: Candidate, operands: Mapping[str, object]) -> None:
+    def run(self, problem: Problem, candidate: Candidate, operands: Mapping[str, object]) -> None:
         self._local.run(problem, candidate, operands)
 
     def close(self) -> None:
@@ -181,7 +187,7 @@ class IsolatedRuntime:
 class _IsolatedTestbed:
     """Outlives its worker: a new one is brought to the same state as each candidate needs it."""
 
-    def __init__(self, runtime: IsolatedRuntime, problem: Gemm) -> None:
+    def __init__(self, runtime: IsolatedRuntime, problem: Problem) -> None:
         self._runtime, self._problem = runtime, problem
         self._worker: WorkerProcess | None = None
         self._primed: set[Candidate] = set()

@@ -13,10 +13,10 @@ from tilecast.hardware_models.errors import InvalidInputError, UnavailableError
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.family import Family
-from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import Problem, without_alpha
 from tilecast.kernels.trial import Binary, Status
 
-Timings = Mapping[Gemm, Mapping[Candidate, float]]
+Timings = Mapping[Problem, Mapping[Candidate, float]]
 
 
 class ReplayRuntime:
@@ -35,7 +35,7 @@ class ReplayRuntime:
 
     def build(
         self,
-        problem: Gemm,
+        problem: Problem,
         candidates: Sequence[Candidate],
         to_test: bool = False,
         deadline: float = math.inf,
@@ -43,16 +43,15 @@ class ReplayRuntime:
     ) -> Builds:
         return {each: Built(each.workspace_bytes(problem) or 0) for each in candidates}
 
-    def binaries(self, problem: Gemm, candidate: Candidate) -> tuple[Binary, ...]:
+    def binaries(self, problem: Problem, candidate: Candidate) -> tuple[Binary, ...]:
         return ()
 
-    def testbed(self, problem: Gemm) -> AbstractContextManager[_Recording]:
-        # A table has no alpha, which costs a kernel nothing.
-        if (times := self._timings.get(replace(problem, alpha=1.0))) is None:
+    def testbed(self, problem: Problem) -> AbstractContextManager[_Recording]:
+        if (times := self._timings.get(without_alpha(problem))) is None:
             raise InvalidInputError(f"the table has no times for {problem}; replay one that it has")
         return nullcontext(_Recording(times))
 
-    def run(self, problem: Gemm, candidate: Candidate, operands: Mapping[str, object]) -> None:
+    def run(self, problem: Problem, candidate: Candidate, operands: Mapping[str, object]) -> None:
         raise UnavailableError("a replayed device runs nothing; use a real one")
 
     def close(self) -> None:

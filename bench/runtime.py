@@ -12,7 +12,7 @@ from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.family import Family
-from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import Problem
 from tilecast.kernels.trial import Binary
 
 
@@ -65,7 +65,7 @@ class Testbed(Protocol):
 class Compiler(Protocol):
     def build(
         self,
-        problem: Gemm,
+        problem: Problem,
         candidates: Sequence[Candidate],
         to_test: bool = False,
         deadline: float = math.inf,
@@ -76,7 +76,7 @@ class Compiler(Protocol):
         None but the first is begun after `deadline`, a reading of `time.monotonic`.
         """
 
-    def binaries(self, problem: Gemm, candidate: Candidate) -> tuple[Binary, ...]: ...
+    def binaries(self, problem: Problem, candidate: Candidate) -> tuple[Binary, ...]: ...
 
 
 class Runtime(Compiler, Protocol):
@@ -94,15 +94,15 @@ class Runtime(Compiler, Protocol):
     def device_id(self) -> str | None:
         """The same in every process that uses this device. None if there is none to share."""
 
-    def testbed(self, problem: Gemm) -> AbstractContextManager[Testbed]: ...
+    def testbed(self, problem: Problem) -> AbstractContextManager[Testbed]: ...
 
-    def run(self, problem: Gemm, candidate: Candidate, operands: Mapping[str, object]) -> None:
+    def run(self, problem: Problem, candidate: Candidate, operands: Mapping[str, object]) -> None:
         """Builds it if need be, executes it on the user's arrays, and waits for it."""
 
     def close(self) -> None: ...
 
 
-def require_memory(problem: Gemm, needed_bytes: int, hardware: Hardware) -> None:
+def require_memory(problem: Problem, needed_bytes: int, hardware: Hardware) -> None:
     if needed_bytes > hardware.limits.dram_bytes:
         raise InvalidInputError(
             f"tuning {problem} needs {needed_bytes / 2**30:,.1f} GiB and {hardware.name} has "

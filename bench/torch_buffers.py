@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from tilecast.kernels.family import Buffers, Call, Family
-from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import Problem
 
 
-def bind_tensors(family: Family, kernel: Any, problem: Gemm, buffers: Buffers) -> Call:
+def bind_tensors(family: Family, kernel: Any, problem: Problem, buffers: Buffers) -> Call:
     arrays = {n: x for n, x in buffers._asdict().items() if n != "stream" and x is not None}
     tensors = buffers._replace(**{name: _tensor(array) for name, array in arrays.items()})
     if isinstance(buffers.c, np.ndarray):

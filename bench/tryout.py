@@ -19,7 +19,7 @@ from tilecast.bench.timing import Timing, limit_us
 from tilecast.kernels.applicability import workspace_shortfall
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.family import overrides
-from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import Problem
 from tilecast.kernels.trial import ATTEMPTED, Status, Trial
 
 _CLOSE, _MOST_FINALISTS, _MOST_FINALS = 1.15, 8, 4
@@ -46,7 +46,7 @@ class Tryout:
     """One problem on the device. `trials` is true at every moment, so Ctrl-C loses little."""
 
     def __init__(
-        self, runtime: Runtime, problem: Gemm, terms: Terms, earlier: Collection[Trial] = ()
+        self, runtime: Runtime, problem: Problem, terms: Terms, earlier: Collection[Trial] = ()
     ) -> None:
         self._runtime, self._problem, self._terms = runtime, problem, terms
         self.trials = {trial.candidate: trial for trial in earlier}

@@ -21,7 +21,7 @@ from tilecast.bench.runtime import Runtime, Testbed
 from tilecast.hardware_models.errors import InvalidInputError, TilecastError, TilecastWarning
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.family import Family, describe_error
-from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import Problem
 
 
 class Channel:
@@ -92,17 +92,17 @@ class _Worker:
             self._runtime = opener()
 
     def build(
-        self, problem: Gemm, candidates: Sequence[Candidate], to_test: bool, left_s: float
+        self, problem: Problem, candidates: Sequence[Candidate], to_test: bool, left_s: float
     ) -> None:
         def report(candidate: Candidate, outcome: object) -> None:
             self._channel.send("event", (candidate, outcome))
 
         self._runtime.build(problem, candidates, to_test, time.monotonic() + left_s, report)
 
-    def binaries(self, problem: Gemm, candidate: Candidate) -> object:
+    def binaries(self, problem: Problem, candidate: Candidate) -> object:
         return self._runtime.binaries(problem, candidate)
 
-    def open(self, problem: Gemm) -> None:
+    def open(self, problem: Problem) -> None:
         self._testbed = self._resources.enter_context(self._runtime.testbed(problem))
 
     def on_testbed(self, method: str, *arguments: object) -> object:

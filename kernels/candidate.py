@@ -9,7 +9,7 @@ import numpy as np
 
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.family import Family, describe_error
-from tilecast.kernels.gemm import Gemm, operand_sizes, with_dtype
+from tilecast.kernels.operands import Problem, operand_sizes, operation_of, with_dtype
 
 _WHOLE = (int, np.integer)
 
@@ -40,12 +40,14 @@ class Candidate:
     def __repr__(self) -> str:
         return f"<Candidate {self.id}>"
 
-    def why_not(self, problem: Gemm, hardware: Hardware) -> str | None:
+    def why_not(self, problem: Problem, hardware: Hardware) -> str | None:
         """The reason that it cannot run the problem on the hardware, or None if it can.
 
         One that can may still not be offered: each dtype and alignment has its own space.
         """
         family = self.family
+        if family.operation != operation_of(problem):
+            return f"is for another operation, {family.operation}"
         if family.on_cpu != hardware.is_cpu:
             return f"runs only on a {'CPU' if family.on_cpu else 'GPU'}"
         problem = with_dtype(problem, hardware.default_dtype)
@@ -57,7 +59,7 @@ class Candidate:
             return f"its why_not raised {describe_error(error)}"
         return str(reason) if reason else None
 
-    def workspace_bytes(self, problem: Gemm) -> int | None:
+    def workspace_bytes(self, problem: Problem) -> int | None:
         """The scratch memory that it needs, estimated without compiling. None is unknown."""
         try:
             need = self.family.workspace_bytes(self.config, problem)

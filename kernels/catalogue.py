@@ -73,7 +73,8 @@ def whole_catalogue(hardware: Hardware) -> list[Candidate]:
 def has_counts(candidate: Candidate) -> bool:
     """Whether the knobs of one of ours, as read from a file, can be computed with."""
     return all(
-        type(value) is int and (0 < value < 10**15 or value in legal)
+        (type(value) is int and 0 < value < 10**15)
+        or (type(value) in (int, str) and value in legal)
         for value, legal in zip(candidate.values, candidate.family.knobs.values(), strict=True)
     )
 

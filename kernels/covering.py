@@ -6,6 +6,7 @@ import itertools
 import math
 import random
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from tilecast.hardware_models.descriptions import described
 from tilecast.hardware_models.errors import InvalidInputError
@@ -38,18 +39,27 @@ def covering_problems(
     layouts: Sequence[str] = ("NT",),
     unaligned: float = 0.0,
     seed: int = 0,
-) -> list[Gemm]:
+) -> list[Any]:
     """`count` different problems, spread evenly over the logarithms of M, N and K.
 
     A smaller count gives a prefix. They take the dtypes and layouts in turn, one in six is
     batched, and the share `unaligned` has an odd N or K. Each dtype, layout and alignment has
-    its own binaries to compile.
+    its own binaries to compile. With the layouts `NCHW` and `NHWC` they are convolutions, like the
+    layers of image networks, in each direction in turn.
     """
     hardware = described(hardware)
     if not isinstance(count, int) or not 0 < count <= MOST_PROBLEMS:
         raise InvalidInputError(f"{count!r} shapes were asked for; give 1 to {MOST_PROBLEMS:,}")
     if not 0 <= unaligned <= 1:
         raise InvalidInputError(f"the unaligned share is {unaligned!r}; give 0 to 1")
+    if any(len(name) > 2 for name in _listed(layouts)):
+        from tilecast.kernels.conv.covering import covering_convs
+
+        if unaligned:
+            raise InvalidInputError("the unaligned share is for GEMMs; leave it out")
+        types = _listed(dtypes) or [hardware.default_dtype]
+        convs = covering_convs(hardware.is_cpu, types, _listed(layouts), seed)
+        return list(itertools.islice(convs, count))
     kinds = itertools.product(
         _listed(dtypes) or [hardware.default_dtype], _listed(layouts) or ["NT"]
     )

@@ -15,7 +15,8 @@ import numpy as np
 
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.kernels.family import PRIME, Family, describe_error, overrides
-from tilecast.kernels.gemm import Gemm, operand_shapes
+from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import OPERATIONS, Problem, operand_shapes
 from tilecast.kernels.reference import tolerance_for
 
 # These end up in ids, patterns and tables, whose separators they must not hold.
@@ -33,6 +34,8 @@ def check_family(family: object) -> None:
 def _fault(family: Family) -> str | None:
     if not _is_word(getattr(family, "name", None)):
         return "needs a name of letters, digits and underscores"
+    if family.operation not in OPERATIONS:
+        return "must have the operation 'gemm' or 'conv'"
     if not isinstance(family, Hashable):
         return "cannot be hashed; if it is a dataclass, write @dataclass(eq=False)"
     if not isinstance(getattr(family, "on_cpu", None), bool):
@@ -61,6 +64,7 @@ def _is_value(value: object) -> bool:
 
 def require_one_operation(families: Sequence[Family]) -> None:
     """Each is checked against its own reference, so two that disagree could both pass."""
+    families = [family for family in families if family.operation == "gemm"]
     if len({type(family).reference for family in families}) < 2:
         return
     noise = np.random.default_rng(0)
@@ -75,7 +79,7 @@ def require_one_operation(families: Sequence[Family]) -> None:
             )
 
 
-def expected_result(family: Family, problem: Gemm, *operands: Any) -> Any:
+def expected_result(family: Family, problem: Problem, *operands: Any) -> Any:
     shape = operand_shapes(problem)["c"]
     try:
         result = family.reference(problem, *(each.astype(np.float64) for each in operands))

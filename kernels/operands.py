@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tilecast.kernels import gemm
@@ -18,6 +19,9 @@ else:
     Problem = Any
 
 
+OPERATIONS = ("gemm", "conv")
+
+
 def operation_of(problem: Problem) -> str:
     return "gemm" if isinstance(problem, Gemm) else "conv"
 
@@ -27,6 +31,11 @@ def with_dtype(problem: Problem, default: str) -> Problem:
     if isinstance(problem, Gemm):
         return gemm.with_dtype(problem, default)
     return problem.with_dtype(default)
+
+
+def without_alpha(problem: Problem) -> Problem:
+    """As a table has it: alpha costs a kernel nothing."""
+    return replace(problem, alpha=1.0) if isinstance(problem, Gemm) else problem
 
 
 def public_names(problem: Problem) -> dict[str, str]:

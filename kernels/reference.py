@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilecast.kernels.dtypes import DTYPES
-from tilecast.kernels.gemm import Gemm, element_of, variant_of
+from tilecast.kernels.gemm import Gemm, variant_of
+from tilecast.kernels.operands import Problem, element_of
 
 Array = NDArray[Any]
 
@@ -35,14 +36,14 @@ class Tolerance(NamedTuple):
         return int(right.size - np.count_nonzero(right))
 
 
-def tolerance_for(problem: Gemm, factor: float = 1.0) -> Tolerance:
+def tolerance_for(problem: Problem, factor: float = 1.0) -> Tolerance:
     """For operands drawn uniformly from [-1, 1)."""
-    name = variant_of(problem).dtype
+    name, terms = str(problem.dtype), problem.k if isinstance(problem, Gemm) else problem.terms
     dtype, output = DTYPES[name], element_of(problem, "c")
-    typical_sum = abs(problem.alpha) * _PRODUCT_DEVIATION * math.sqrt(problem.k)
+    typical_sum = abs(problem.alpha) * _PRODUCT_DEVIATION * math.sqrt(terms)
     # Rounded additions err like a random walk. Matrix units truncate theirs, once for each
     # eight products or more, and those errors all lean one way.
-    additions = _FP32_ROUNDING * (2 + math.sqrt(problem.k) + problem.k / 8)
+    additions = _FP32_ROUNDING * (2 + math.sqrt(terms) + terms / 8)
     # However long the sum, a kernel that leaves it out must fail.
     absolute = typical_sum * min(_DEVIATIONS * (additions + dtype.truncation), 0.5)
     absolute += 4 * _FP32_ROUNDING * abs(problem.beta) + _SMALLEST_STEP.get(name, 2.0**-126)
@@ -59,10 +60,10 @@ def logical_operands(problem: Gemm, a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def with_scales(
-    problem: Gemm, a: Array, b: Array, c: Array, **scales: Array
+    problem: Problem, a: Array, b: Array, c: Array, **scales: Array
 ) -> tuple[Array, Array, Array]:
     """The operands as they are stored, with any scales multiplied in."""
-    if scales:
+    if scales and isinstance(problem, Gemm):
         a, b = a.astype(np.float64), b.astype(np.float64)
         left, right = logical_operands(problem, a, b)
         left *= scales["scale_a"][:, :, None]
@@ -70,7 +71,11 @@ def with_scales(
     return a, b, c
 
 
-def reference_result(problem: Gemm, a: Array, b: Array, c: Array) -> Array:
+def reference_result(problem: Problem, a: Array, b: Array, c: Array) -> Array:
+    if not isinstance(problem, Gemm):
+        from tilecast.kernels.conv.reference import conv_reference
+
+        return np.asarray(conv_reference(problem, a, b))
     left, right = logical_operands(problem, np.asarray(a, np.float64), np.asarray(b, np.float64))
     result: Array = problem.alpha * (left @ right)
     if problem.beta:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 
-from tilecast.kernels.gemm import Gemm, element_of, operand_sizes, operand_strides, scale_shapes
+from tilecast.kernels.gemm import Gemm, operand_strides
 from tilecast.kernels.launch import Launch, TritonKernel, pointer, scalars
+from tilecast.kernels.operands import Problem, element_of, operand_sizes, scale_shapes
 from tilecast.kernels.reference import tolerance_for
 from tilecast.kernels.tiling import ceil_div, tile_count
 
@@ -14,22 +15,22 @@ _BLOCK = 1024
 _REFERENCE_SIDE, _REFERENCE_DEPTH = 64, 16
 
 
-def input_sizes(problem: Gemm) -> dict[str, int]:
+def input_sizes(problem: Problem) -> dict[str, int]:
     """In elements: the operands and any scales."""
     scales = {name: math.prod(shape) for name, shape in scale_shapes(problem).items()}
     return operand_sizes(problem) | scales
 
 
-def fill_all(problem: Gemm) -> list[Launch]:
+def fill_all(problem: Problem) -> list[Launch]:
     return [fill(problem, name) for name in input_sizes(problem)]
 
 
-def fill(problem: Gemm, operand: str, scale: float = 1.0) -> Launch:
+def fill(problem: Problem, operand: str, scale: float = 1.0) -> Launch:
     """Each operand gets its own noise, the same every time. A scale of NaN poisons it."""
     return _fill(operand, _element(problem, operand), input_sizes(problem)[operand], scale)
 
 
-def poison_workspace(problem: Gemm, size_bytes: int) -> list[Launch]:
+def poison_workspace(problem: Problem, size_bytes: int) -> list[Launch]:
     """Two 16-bit NaNs side by side are an fp32 one too."""
     size = size_bytes // element_of(problem, "c").itemsize
     return [_fill("workspace", _element(problem, "c"), size, math.nan)] if size else []
@@ -46,7 +47,16 @@ def _fill(buffer: str, element: str, size: int, scale: float) -> Launch:
     return Launch(kernel, (ceil_div(size, _BLOCK), 1), (buffer, size, seed, scale))
 
 
-def reference(problem: Gemm) -> Launch:
+def reference(problem: Problem) -> list[Launch]:
+    """Into the buffer `expected`, in fp32."""
+    if isinstance(problem, Gemm):
+        return [_gemm_reference(problem)]
+    from tilecast.kernels.conv.testbed import reference_launch
+
+    return [_fill("expected", "fp32", operand_sizes(problem)["c"], 0.0), reference_launch(problem)]
+
+
+def _gemm_reference(problem: Gemm) -> Launch:
     scales = list(scale_shapes(problem))
     parameters = (
         *(pointer(name, _element(problem, name)) for name in "abc"),
@@ -67,7 +77,7 @@ def reference(problem: Gemm) -> Launch:
     )
 
 
-def count_wrong(problem: Gemm, tolerance: float = 1.0) -> Launch:
+def count_wrong(problem: Problem, tolerance: float = 1.0) -> Launch:
     size = operand_sizes(problem)["c"]
     parameters = (
         pointer("got", _element(problem, "c")),
@@ -93,5 +103,5 @@ def gate(patience: int, vendor: str) -> Launch:
     return Launch(kernel, (1, 1), ("flag", patience))
 
 
-def _element(problem: Gemm, operand: str) -> str:
+def _element(problem: Problem, operand: str) -> str:
     return element_of(problem, operand).triton_name

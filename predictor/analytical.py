@@ -78,7 +78,8 @@ def sizes_of(problem: Gemm, device: DeviceCoefficients) -> Sizes:
     return Sizes(*map(np.float32, (problem.m, problem.n, problem.k, problem.batch, *alignments)))
 
 
-def cost(model: Coefficients, sizes: Sizes) -> Cost:
+def cost(model: Coefficients, sizes: Sizes, distinct: tuple[float, float] = (1, 1)) -> Cost:
+    """`distinct` is the share of each operand that is no repeat. Only a convolution has less."""
     c, d = model
     m, n, k, batch = sizes[:4]
 
@@ -115,11 +116,16 @@ def cost(model: Coefficients, sizes: Sizes) -> Cost:
     )
     l2 = (reads.a_bytes * reads.a_times + reads.b_bytes * reads.b_times) * d.l2_us_per_byte
 
+    if distinct != (1, 1):
+        reads = reads._replace(
+            a_bytes=reads.a_bytes * distinct[0], b_bytes=reads.b_bytes * distinct[1]
+        )
+
     # The blocks that run together cover a window of tiles, and share its rows and columns.
     window = np.minimum(c.units * c.occupancy, tiles)
     window_m = np.minimum(np.minimum(np.maximum(c.group_m, window / tiles_n), tiles_m), window)
     a_per_window, b_per_window = reads.a_times * window_m / window, reads.b_times / window_m
-    entry_bytes = (m + n) * k * d.itemsize
+    entry_bytes = (m * distinct[0] + n * distinct[1]) * k * d.itemsize
     outputs = m * n * batch
 
     # Each chiplet's L2 takes its own copy of what it uses.

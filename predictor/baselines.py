@@ -8,8 +8,16 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.conv.problem import Conv
 from tilecast.kernels.gemm import Gemm, variant_of
-from tilecast.predictor.measurements import Problem, Times, by_variant, fingerprint, in_order
+from tilecast.predictor.measurements import (
+    Problem,
+    Times,
+    any_variant,
+    by_variant,
+    fingerprint,
+    in_order,
+)
 from tilecast.predictor.network import Floats
 
 # The order of a problem's candidates, given those that it has. The list may be cut short.
@@ -38,7 +46,7 @@ def fixed_list(known: Times) -> Baseline:
     lists: dict[object, list[Candidate]] = {}
 
     def order(problem: Problem, candidates: Sequence[Candidate]) -> list[Candidate]:
-        variant = variant_of(problem) if isinstance(problem, Gemm) else None
+        variant = any_variant(problem)
         key = variant if variant in groups else "all"
         if key not in lists:
             problems = groups[variant].problems if variant in groups else list(known)
@@ -89,5 +97,8 @@ def _point(problem: Problem) -> tuple[Floats, list[str]]:
     if isinstance(problem, Gemm):
         p, variant = problem, variant_of(problem)
         problem = (p.m, p.n, p.k, p.batch, p.dtype, p.layout, str(variant[2:]))
+    elif isinstance(c := problem, Conv):
+        areas = map(math.prod, (c.size, c.filter, c.stride))
+        problem = (c.n, c.c, c.k, c.groups, *areas, c.direction, c.layout, c.dtype)
     sizes = [0.0 if isinstance(v, str) else math.asinh(v) / math.log(2) for v in problem]
     return np.array(sizes), [value if isinstance(value, str) else "" for value in problem]

@@ -121,7 +121,9 @@ def _parts(passes: Sequence[Product | Stream], hardware: Hardware, count: int) -
             yield _product(each, hardware, count)
             continue
         part = _stream(each, hardware)
-        yield part._replace(terms={"transforms": part.total_us}, schedule={}) if has_product else part
+        yield (
+            part._replace(terms={"transforms": part.total_us}, schedule={}) if has_product else part
+        )
 
 
 def _product(product: Product, hardware: Hardware, count: int) -> _Part:
@@ -150,7 +152,9 @@ def _stream(stream: Stream, hardware: Hardware) -> _Part:
     busy = np.minimum(blocks / (units * c.saturating_blocks), 1)
     terms = {
         "compute": stream.flops * cycle_us / (speeds.vector_flops_per_cycle * c.vector_share),
-        "loads": stream.accessed_bytes * cycle_us * np.maximum(1 / speeds.load_bytes_per_cycle, by_access),
+        "loads": stream.accessed_bytes
+        * cycle_us
+        * np.maximum(1 / speeds.load_bytes_per_cycle, by_access),
         "dram": stream.moved_bytes / (1e3 * speeds.dram_gb_per_s * c.dram_share * np.sqrt(busy)),
         "latency": waves * stream.serial_steps * speeds.dram_latency_ns / 1e3,
     }

@@ -30,10 +30,28 @@ _ALGORITHMS = ("implicit_gemm", "gemm", "winograd", "fft", "direct")
 _GEMMS = ("triton_specialised", "triton_persistent", "triton_stream_k", "triton_skinny")
 _TERMS = ("launch", "compute", "loads", "l2", "dram", "latency", "epilogue", "sum", "transforms")
 _SCHEDULE = ("time", "occupancy", "waves", "tile_fill", "wave_fill")
-_KNOBS = ("block_m", "block_n", "block_k", "num_warps", "num_stages", "split_k", "swapped", "in_turn")
+_KNOBS = (
+    "block_m",
+    "block_n",
+    "block_k",
+    "num_warps",
+    "num_stages",
+    "split_k",
+    "swapped",
+    "in_turn",
+)
 # A family's other knobs, in its own order.
 _OTHERS = ("first_other", "second_other", "third_other")
-NAMES = (*_PROBLEM_REACH, *_FLAG_REACH, *_ALGORITHMS, *_GEMMS, *_TERMS, *_SCHEDULE, *_KNOBS, *_OTHERS)
+NAMES = (
+    *_PROBLEM_REACH,
+    *_FLAG_REACH,
+    *_ALGORITHMS,
+    *_GEMMS,
+    *_TERMS,
+    *_SCHEDULE,
+    *_KNOBS,
+    *_OTHERS,
+)
 REACH = np.array([(_PROBLEM_REACH | _FLAG_REACH).get(name, 0) for name in NAMES], np.float32)
 
 

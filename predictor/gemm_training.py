@@ -1,4 +1,4 @@
-"""Learning a correction of the analytical model from GEMM times."""
+"""Learning a correction of the analytical model from times of tilecast's own kernels."""
 
 from __future__ import annotations
 
@@ -13,8 +13,13 @@ from numpy.typing import NDArray
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
-from tilecast.kernels.gemm import Gemm, Variant
+from tilecast.kernels.conv.problem import Conv
+from tilecast.kernels.gemm import Variant
+from tilecast.kernels.operands import Problem
+from tilecast.predictor import conv_features
 from tilecast.predictor.calibration import Mask, Score, calibrated, hold_out, score
+from tilecast.predictor.conv_ranker import ANALYTICAL_UNCERTAINTY as CONV_UNCERTAINTY
+from tilecast.predictor.conv_rankers import table_ranker
 from tilecast.predictor.correction import MOST_NETWORKS, SHORTLIST, WIDTHS
 from tilecast.predictor.features import REACH, kind_of
 from tilecast.predictor.fitting import (
@@ -24,13 +29,21 @@ from tilecast.predictor.fitting import (
     fit_network,
     problem_means,
 )
-from tilecast.predictor.measurements import Group, Measurements, by_variant, fingerprint, in_order
+from tilecast.predictor.measurements import (
+    ConvVariant,
+    Group,
+    Measurements,
+    by_variant,
+    fingerprint,
+    in_order,
+)
 from tilecast.predictor.model import Model, listed
 from tilecast.predictor.network import Floats, Network, trust_at
 from tilecast.predictor.ranker import Ranker, analytical_signature, analytical_uncertainty
 from tilecast.predictor.rankers import require_analytical
 
 RECIPE = Recipe(hidden=WIDTHS[1:-1], members=3)
+CONV_RECIPE = Recipe(hidden=(96, 48), members=4)
 # Of each problem's timed candidates, in analytical order: all of the first, and a few others, so
 # that the correction is sane on the poorer shortlist of a narrow catalogue.
 _LEADING, _OTHERS = 48, 12
@@ -59,7 +72,7 @@ class _Rows(NamedTuple):
     def predicted_by(self, model: Model, kind: str) -> Floats:
         predicted = self.analytical
         for network in (each for each in model.networks if each.kind == kind):
-            trust = trust_at(network.distance(self.features, REACH))
+            trust = trust_at(network.distance(self.features, _reach(kind)))
             predicted = predicted + _LN_2 * trust * network.predict(self.features)[0]
         return predicted
 
@@ -95,8 +108,9 @@ def train_gemm(
         if rivals and not several:
             continue
         new = ~np.isin(rows.problems, list(seen))
-        prior = analytical_uncertainty(hardware)
-        network, held, predicted = _fit(rows, rows.predicted_by(base, kind), new, prior, seed)
+        is_conv = kind == conv_features.KIND
+        prior = CONV_UNCERTAINTY if is_conv else analytical_uncertainty(hardware)
+        network, held, predicted = _fit(kind, rows, rows.predicted_by(base, kind), new, prior, seed)
         networks.append(network._replace(kind=kind))
         if several and (scored := new[held] & rows.shortlisted[held]).any():
             held_rows.append(unseen := rows.where(held[scored]))
@@ -104,12 +118,13 @@ def train_gemm(
             held_times.append([predicted[scored], *others])
     if not networks:
         return Fit(base if base.networks else Model(hardware.name))
+    gemms = {v: group for v, group in groups.items() if not isinstance(v, ConvVariant)}
     model = Model(
         hardware=hardware.name,
         provenance=measurements.provenance,
         networks=(*base.networks, *networks),
-        timed=listed(_candidates(base, groups)),
-        ranks_catalogue=False,
+        timed=listed(_candidates(base, gemms)),
+        ranks_catalogue=base.ranks_catalogue and not gemms,
         analytical=analytical_signature(hardware),
     )
     if not held_rows:
@@ -119,18 +134,23 @@ def train_gemm(
     return Fit(model, tuple(score(each, *truth) for each in np.hstack(held_times)))
 
 
+def _reach(kind: str) -> Floats:
+    return conv_features.REACH if kind == conv_features.KIND else REACH
+
+
 def _fit(
-    rows: _Rows, before: Floats, new: Mask, prior: float, seed: int
+    kind: str, rows: _Rows, before: Floats, new: Mask, prior: float, seed: int
 ) -> tuple[Network, NDArray[np.intp], Floats]:
     """A calibrated network, the rows that were held out, and what fits without them predicted."""
+    recipe = CONV_RECIPE if kind == conv_features.KIND else RECIPE
     targets = (rows.measured - before) / _LN_2
     examples = Examples(rows.features, targets, contender_weights(rows.slowdowns), rows.problems)
 
     def fit_and_predict(training: Mask, testing: Mask) -> tuple[Floats, ...]:
         known, features = examples.where(training), rows.features[testing]
-        network = fit_network(known, RECIPE, seed)
+        network = fit_network(known, recipe, seed)
         mean, spread = network.predict(features)
-        trust = _LN_2 * trust_at(network.distance(features, REACH))
+        trust = _LN_2 * trust_at(network.distance(features, _reach(kind)))
         return before[testing] + trust * known.level, trust * (mean - known.level), spread
 
     enough_are_new = len(np.unique(rows.problems[new])) >= _ENOUGH_TO_CALIBRATE
@@ -142,30 +162,44 @@ def _fit(
     columns = (predicted, unseen.measured, share**2 * spread, unseen.problems)
     judged, measured, spread, problems = (column[unseen.shortlisted] for column in columns)
     uncertainty = calibrated(judged, measured, spread, problems, prior)
-    network = fit_network(examples, RECIPE, seed).scaled(share, about=examples.level)
+    network = fit_network(examples, recipe, seed).scaled(share, about=examples.level)
     return network._replace(uncertainty=uncertainty), held, predicted
 
 
 def _rows_by_kind(
-    measurements: Measurements, groups: Mapping[Variant, Group], hardware: Hardware
+    measurements: Measurements, groups: Mapping[Any, Group], hardware: Hardware
 ) -> Iterator[tuple[str, _Rows]]:
-    parts = defaultdict(list)
+    parts: dict[str, list[_Rows]] = defaultdict(list)
     for variant, (candidates, problems) in groups.items():
+        if isinstance(variant, ConvVariant):
+            rows = (_conv_rows(p, measurements.times[p], hardware) for p in problems)
+            parts[conv_features.KIND] += filter(None, rows)
+            continue
         ranker = Ranker(candidates, hardware, variant)
         for problem in problems:
             timed = measurements.times[problem].items()
             if times := {ranker.rows[c]: us for c, us in timed if not c.family.last_resort}:
                 parts[kind_of(hardware, variant)].append(_rows_of(ranker, problem, times))
-    for kind in sorted(parts):
+    for kind in sorted(filter(parts.get, parts)):
         yield kind, _Rows.join(sorted(parts.pop(kind), key=lambda rows: rows.problems[0]))
 
 
-def _rows_of(ranker: Ranker, problem: Gemm, times: dict[int, float]) -> _Rows:
+def _conv_rows(problem: Conv, timed: dict[Candidate, float], hardware: Hardware) -> _Rows | None:
+    ranker = table_ranker(problem, [c for c in timed if not c.family.last_resort], hardware)
+    modelled = [each.candidate for each in ranker.top(problem, len(timed))]
+    times = {ranker.rows[candidate]: timed[candidate] for candidate in modelled}
+    # Its correction is applied to every candidate, so it has to see them all.
+    return _rows_of(ranker, problem, times, len(times)) if times else None
+
+
+def _rows_of(
+    ranker: Any, problem: Problem, times: dict[int, float], leading: int = _LEADING
+) -> _Rows:
     cost = ranker.cost(problem)
     assert cost
     ordered = ranker.in_analytical_order(problem, cost, np.array(list(times)))
-    others = ordered[_LEADING:]
-    rows = np.concatenate([ordered[:_LEADING], others[:: len(others) // _OTHERS + 1]])
+    others = ordered[leading:]
+    rows = np.concatenate([ordered[:leading], others[:: len(others) // _OTHERS + 1]])
     measured = np.log([times[row] for row in rows.tolist()])
     return _Rows(
         ranker.features(problem, cost, rows),

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.conv.problem import Conv
 from tilecast.kernels.gemm import Gemm, Variant, variant_of
 from tilecast.predictor.provenance import Provenance
 
-# A `Gemm`, or for any other kernel a tuple with a value for each problem column.
+# A `Gemm` or a `Conv`, or for any other kernel a tuple with a value for each problem column.
 Problem = Any
 Times = dict[Problem, dict[Candidate, float]]
 
@@ -54,13 +55,25 @@ class Group(NamedTuple):
     problems: list[Problem]
 
 
+class ConvVariant(NamedTuple):
+    """Convolutions that have much the same candidates."""
+
+    direction: str
+    layout: str
+    dtype: str | None
+
+
+def any_variant(problem: Problem) -> Variant | ConvVariant | None:
+    if isinstance(problem, Conv):
+        return ConvVariant(problem.direction, problem.layout, problem.dtype)
+    return variant_of(problem) if isinstance(problem, Gemm) else None
+
+
 def by_variant(table: Mapping[Problem, Iterable[Candidate]]) -> dict[Any, Group]:
     """The problems that share candidates. Those of another kernel all do, under None."""
-    groups: dict[Variant | None, list[Problem]] = {}
+    groups: dict[object, list[Problem]] = {}
     for problem in sorted(table, key=fingerprint):
-        groups.setdefault(variant_of(problem) if isinstance(problem, Gemm) else None, []).append(
-            problem
-        )
+        groups.setdefault(any_variant(problem), []).append(problem)
     return {
         variant: Group(in_order(c for problem in problems for c in table[problem]), problems)
         for variant, problems in groups.items()
@@ -79,6 +92,8 @@ def fingerprint(problem: Problem) -> int:
     if isinstance(problem, Gemm):
         p = problem
         problem = (p.m, p.n, p.k, p.batch, p.dtype, p.layout, p.beta != 0)
+    if isinstance(problem, Conv):
+        problem = (str(problem),)
     text = ",".join(str(int(value) if isinstance(value, bool) else value) for value in problem)
     return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:7])
 

@@ -18,6 +18,7 @@ import numpy as np
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.hardware_models.paths import user_path, write_atomically
 from tilecast.kernels.catalogue import has_counts
+from tilecast.predictor import conv_features
 from tilecast.predictor.correction import MOST_MEMBERS, MOST_NETWORKS, WIDTHS
 from tilecast.predictor.features import METHOD, NAMES
 from tilecast.predictor.model import Failure, Model
@@ -51,6 +52,11 @@ def save_model(model: Model, path: str | os.PathLike[str]) -> None:
         "refined": model.refined,
         "analytical": model.analytical,
         "features": None if model.encoding else NAMES,
+        **(
+            {"conv_features": list(conv_features.NAMES)}
+            if any(map(_is_conv, model.networks))
+            else {}
+        ),
         "encoding": model.encoding,
         "failures": model.failures,
         "networks": [
@@ -149,8 +155,19 @@ def _model(path: Path, arrays: dict[str, Any]) -> Model:
         kinds = [network.kind for network in model.networks]
         for network in model.networks:
             _require(kinds.count(network.kind) <= MOST_NETWORKS, "it has too many networks")
-            _require(network.widths == WIDTHS and network.members <= MOST_MEMBERS, "a wrong shape")
+            if _is_conv(network):
+                _require(
+                    header["conv_features"] == list(conv_features.NAMES), "its features are unknown"
+                )
+                fits = (network.widths[0], network.widths[-1]) == (len(conv_features.NAMES), 1)
+            else:
+                fits = network.widths == WIDTHS and network.members <= MOST_MEMBERS
+            _require(fits, "a wrong shape")
     return model
+
+
+def _is_conv(network: Network) -> bool:
+    return network.kind == conv_features.KIND
 
 
 def _with_every_feature(networks: tuple[Network, ...], names: list[str]) -> tuple[Network, ...]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -13,11 +14,15 @@ from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.catalogue import candidates_for, whole_catalogue
 from tilecast.kernels.family import Family
 from tilecast.kernels.gemm import Gemm, Variant, variant_of
+from tilecast.kernels.operands import Problem
 from tilecast.predictor.model import Model
 from tilecast.predictor.ranker import Ranker
-from tilecast.predictor.suitability import networks_for
+from tilecast.predictor.suitability import networks_for, shipped_model
 
 if TYPE_CHECKING:
+    from tilecast.kernels.conv.family import ConvFamily
+    from tilecast.kernels.conv.problem import Conv
+    from tilecast.predictor.conv_ranker import ConvRanker
     from tilecast.predictor.foreign_ranker import ForeignRanker
 
 
@@ -25,7 +30,7 @@ class Rankers:
     """The candidates are those `chosen`, else the model's own, else the catalogue's.
 
     With `whole_catalogue`, a model's own candidates join the catalogue and do not replace it.
-    The catalogue is without the families that the device is `lacking`.
+    The catalogue is of the families that the device `has`.
     """
 
     def __init__(
@@ -34,10 +39,10 @@ class Rankers:
         model: Model,
         chosen: Sequence[Candidate] | None = None,
         whole_catalogue: bool = False,
-        lacking: Collection[Family] = (),
+        has: Callable[[Family], bool] | None = None,
     ) -> None:
         self.model, self._hardware, self._chosen = model, hardware, chosen
-        self._lacking = lacking
+        self._has = has
         self._own = {} if model.ranks_catalogue else model._candidates
         self._adds_catalogue = whole_catalogue or not self._own
         self._by_variant: dict[Variant, Ranker] = {}
@@ -52,10 +57,36 @@ class Rankers:
             return self._own.get(variant, self._own[None])
         hardware = self._hardware
         offered = candidates_for(hardware, variant) if variant else whole_catalogue(hardware)
-        if self._lacking:
-            offered = [each for each in offered if each.family not in self._lacking]
+        if self._has:
+            offered = [each for each in offered if self._has(each.family)]
         own = self._own.get(variant)
         return list(dict.fromkeys([*offered, *own])) if own else offered
+
+    def ranker_of(self, problem: Problem) -> Ranker | ConvRanker:
+        return self.ranker(problem) if isinstance(problem, Gemm) else self._conv_ranker(problem)
+
+    @cached_property
+    def conv_families(self) -> list[ConvFamily]:
+        from tilecast.kernels.conv.catalogue import conv_families
+
+        offered = conv_families(self._hardware) if self._chosen is None else []
+        return list(filter(self._has, offered))
+
+    @cached_property
+    def _conv_ranker(self) -> Callable[[Conv], ConvRanker]:
+        from tilecast.predictor.conv_rankers import conv_rankers
+
+        # Always the default model's, so that a stored winner is offered under any other.
+        gemms = Rankers(self._hardware, shipped_model(self._hardware))
+
+        def best_gemms(gemm: Gemm, count: int) -> list[Candidate]:
+            ranker = gemms.ranker(gemm)
+            if self._hardware.speeds:
+                return [each.candidate for each in ranker.top(gemm, count)]
+            return [ranker.candidates[row] for row in ranker.applicable(gemm, False)[:count]]
+
+        networks = networks_for(self.model, self._hardware)
+        return conv_rankers(self.conv_families, self._hardware, networks, best_gemms)
 
     def ranker(self, problem: Gemm) -> Ranker:
         # These decide the variant, and take a quarter of the time to work out.
@@ -85,10 +116,14 @@ def rank_table(
     model: Model, hardware: Hardware | None, table: Mapping[Any, Collection[Candidate]]
 ) -> Iterator[tuple[Any, list[Estimate]]]:
     """Each problem's own candidates, best first, less those that cannot run."""
-    from tilecast.predictor.measurements import by_variant
+    from tilecast.predictor.measurements import ConvVariant, by_variant
 
     for variant, (candidates, problems) in by_variant(table).items():
         ranker: Ranker | ForeignRanker
+        if isinstance(variant, ConvVariant):
+            hardware = require_analytical(hardware, candidates)
+            yield from ((p, _conv_estimates(p, table[p], hardware, model)) for p in problems)
+            continue
         if model.encoding:
             ranker = _foreign_ranker(model, candidates)
         else:
@@ -103,9 +138,19 @@ def rank_table(
             )
 
 
+def _conv_estimates(
+    problem: Conv, listed: Collection[Candidate], hardware: Hardware, model: Model
+) -> list[Estimate]:
+    from tilecast.predictor.conv_rankers import table_ranker
+
+    ranker = table_ranker(problem, listed, hardware, networks_for(model, hardware))
+    columns = (each.tolist() for each in ranker.ranked(problem, np.arange(len(ranker.candidates))))
+    return [Estimate(ranker.candidates[row], *rest) for row, *rest in zip(*columns, strict=True)]
+
+
 def require_analytical(hardware: Hardware | None, candidates: Collection[Candidate]) -> Hardware:
     if hardware is None:
-        raise InvalidInputError("a table of GEMM kernels needs a device; give --hardware")
+        raise InvalidInputError("a table of tilecast's own kernels needs a device; give --hardware")
     if hardware.speeds is None:
         raise InvalidInputError(
             f"{hardware.name} has no speeds, so there is no analytical model; describe its "

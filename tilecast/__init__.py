@@ -26,6 +26,7 @@ _LAZY = {
     "bench.timing": ("Timing",),
     "files.tensile": ("load_library",),
     "filters": ("Filters",),
+    "kernels.conv.problem": ("Conv",),
     "kernels.covering": ("covering_problems",),
     "kernels.trial": ("Trial",),
     "learning.evaluating": ("evaluate",),
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from tilecast.bench.timing import Timing
     from tilecast.files.tensile import load_library
     from tilecast.filters import Filters
+    from tilecast.kernels.conv.problem import Conv
     from tilecast.kernels.covering import covering_problems
     from tilecast.kernels.trial import Trial
     from tilecast.learning.evaluating import evaluate
@@ -65,6 +67,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Buffers",
     "Candidate",
+    "Conv",
     "DeviceError",
     "Explanation",
     "Family",

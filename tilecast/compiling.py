@@ -8,7 +8,7 @@ from tilecast.bench.failures import Failure
 from tilecast.bench.runtime import Compiler
 from tilecast.filters import Scope
 from tilecast.kernels.candidate import Candidate
-from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import Problem
 from tilecast.kernels.trial import Status, Trial
 from tilecast.ledger import RANKED_TOO_LOW, Ledger, tally
 from tilecast.offers import Offers
@@ -16,7 +16,7 @@ from tilecast.results import Compilation, TuningError
 
 
 def compile_top(
-    compiler: Compiler, problem: Gemm, offers: Offers, scope: Scope, k: int
+    compiler: Compiler, problem: Problem, offers: Offers, scope: Scope, k: int
 ) -> Compilation:
     """One that fails gives way to the next."""
     started, ledger = time.perf_counter(), Ledger(problem, offers, scope)

@@ -45,7 +45,7 @@ class Forecast:
     @classmethod
     def of(cls, ranked: Sequence[Solution], offers: Offers) -> Forecast:
         problem = ranked[0].problem
-        ranker = offers.rankers.ranker(problem)
+        ranker = offers.rankers.ranker_of(problem)
         # A user's cost model is its own analytical one.
         analytical = {each.candidate: each.predicted_us or 1 for each in ranked}
         if cost := ranker.cost(problem):

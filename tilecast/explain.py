@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from tilecast.filters import Scope
+from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import Problem
 from tilecast.library_offers import LibraryOffers
 from tilecast.offers import Offers
 from tilecast.results import Explanation
 
 
-def explain(problem: Gemm, offers: Offers, scope: Scope | None) -> list[Explanation]:
+def explain(problem: Problem, offers: Offers, scope: Scope | None) -> list[Explanation]:
     # A library's candidates are described by its own arrays, and ours by the ranker's.
+    cost: Any
     if isinstance(offers, LibraryOffers):
+        assert isinstance(problem, Gemm)
         library, candidates = offers.library, offers.candidates()
         rows = {} if offers.why_nothing(problem) else {c: row for row, c in enumerate(candidates)}
         conditions = library.conditions(problem) if rows else []
         cost = offers.ranker.physics.cost(problem) if rows and offers.ranker else None
     else:
-        ranker = offers.rankers.ranker(problem)
-        unranked = (*offers.choice.own, *filter(None, [offers.choice.vendor]))
+        ranker: Any = offers.rankers.ranker_of(problem)
+        unranked = (*offers.unmodelled(problem), *_absent(problem, offers))
         candidates, rows = (*ranker.candidates, *unranked), ranker.rows
         conditions, cost = ranker.conditions(problem), ranker.cost(problem)
     predicted = {each.candidate: each.predicted_us for each in offers.ranked(problem)}
@@ -28,6 +34,8 @@ def explain(problem: Gemm, offers: Offers, scope: Scope | None) -> list[Explanat
         terms, schedule, correction, us = {}, {}, None, predicted.get(candidate)
         if (row := rows.get(candidate)) is None:
             outcomes = {"applies": candidate.why_not(problem, offers.hardware)}
+            if candidate in rejected and not outcomes["applies"]:
+                outcomes["applies"] = "none of its configurations suits the problem"
         else:
             outcomes = {condition.name: condition.reason(row) for condition in conditions}
             # A family that cannot run the variant at all tells the ranker so by its limit on M.
@@ -47,3 +55,12 @@ def explain(problem: Gemm, offers: Offers, scope: Scope | None) -> list[Explanat
             Explanation(candidate, outcomes, us, terms, bottleneck, schedule, correction)
         )
     return sorted(explanations, key=lambda each: each.rejection is not None)
+
+
+def _absent(problem: Problem, offers: Offers) -> list[Candidate]:
+    """One to stand for each convolution family of this direction that offers nothing."""
+    if isinstance(problem, Gemm):
+        return []
+    present = {each.family for each in offers.rankers.ranker_of(problem).candidates}
+    families = (f for f in offers.rankers.conv_families if f.direction == problem.direction)
+    return [family.sweep()[0] for family in families if family not in present]

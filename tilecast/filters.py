@@ -13,7 +13,7 @@ from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.kernels.applicability import workspace_shortfall
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.family import Family
-from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import Problem, operand_sizes, operation_of
 from tilecast.kernels.trial import Status
 
 # `kernel`, or `kernel:knob=value,...` with any of its knobs, where `*` is any kernel.
@@ -33,9 +33,13 @@ class Filters:
     # Patterns, or `workspace>SIZE`.
     exclude: Patterns = ()
     _: KW_ONLY
-    # The names of families to switch off.
+    # The names of families to switch off, or of convolution algorithms such as `fft`.
     disable: Patterns = ()
     deterministic: bool = False
+    # For convolutions: only Winograd kernels, and no direct one where the result has more
+    # elements than this. 0 is no limit.
+    winograd_only: bool = False
+    direct_limit: int = 0
     # If False, naive kernels are ordinary candidates.
     naive_last: bool = True
     warn_of_shortfall: bool = True
@@ -47,6 +51,12 @@ class Filters:
             object.__setattr__(self, name, _texts(getattr(self, name)))
         if stray := [name for name in _texts(self.disable) if not re.fullmatch(r"[\w.+-]+", name)]:
             raise InvalidInputError(f"{stray[0]!r} is no family's name; exclude takes patterns")
+        if (
+            isinstance(limit := self.direct_limit, bool)
+            or not isinstance(limit, Integral)
+            or limit < 0
+        ):
+            raise InvalidInputError(f"direct_limit is {limit!r}; give a count of elements, or 0")
         Scope.standing(self)
 
 
@@ -56,6 +66,8 @@ class Rule(NamedTuple):
     status: Status
     # Why it keeps a candidate out, given the workspace that it needs if that is known.
     objection: Callable[[Candidate, Callable[[], int | None]], str | None]
+    # Which problems it holds for.
+    concerns: Callable[[Problem], bool] = lambda problem: True
 
 
 class Scope:
@@ -71,6 +83,8 @@ class Scope:
             raise InvalidInputError(f"filters is {filters!r}; give a Filters")
         rules = [_switched_off(name) for name in _texts(filters.disable)]
         rules += [_DETERMINISTIC] if filters.deterministic else []
+        rules += [_WINOGRAD_ONLY] if filters.winograd_only else []
+        rules += [_direct_within(filters.direct_limit)] if filters.direct_limit else []
         limits = []
         for text in _texts(filters.exclude):
             if text.startswith(_OVER_WORKSPACE):
@@ -99,17 +113,17 @@ class Scope:
         )
 
     def objection(
-        self, candidate: Candidate, problem: Gemm, need: int | None = None
+        self, candidate: Candidate, problem: Problem, need: int | None = None
     ) -> tuple[Rule, str] | None:
         def workspace() -> int | None:
             return candidate.workspace_bytes(problem) if need is None else need
 
         for rule in self.rules:
-            if reason := rule.objection(candidate, workspace):
+            if (reason := rule.objection(candidate, workspace)) and rule.concerns(problem):
                 return rule, reason
         return None
 
-    def allows(self, candidate: Candidate, problem: Gemm, need: int | None = None) -> bool:
+    def allows(self, candidate: Candidate, problem: Problem, need: int | None = None) -> bool:
         return not self.rules or self.objection(candidate, problem, need) is None
 
 
@@ -145,11 +159,25 @@ def _matcher(text: str) -> Callable[[Candidate], bool]:
         )
     kernel, settings = match[1], set(match[2].split(",")) if match[2] else set()
     return lambda candidate: (
-        (kernel in ("*", candidate.kernel) or (kernel.isdecimal() and kernel == candidate.id))
+        (kernel in ("*", *_names(candidate)) or (kernel.isdecimal() and kernel == candidate.id))
         and (
             not settings
             or settings <= {f"{knob}={value}" for knob, value in candidate.config.items()}
         )
+    )
+
+
+def _names(candidate: Candidate) -> tuple[str, str | None]:
+    return candidate.kernel, getattr(candidate.family, "algorithm", None)
+
+
+def _direct_within(limit: int) -> Rule:
+    reason = f"the result has over {limit:,} elements, the limit for direct kernels"
+    return Rule(
+        f"direct<={limit}",
+        Status.BARRED,
+        lambda candidate, _: reason if "direct" in _names(candidate) else None,
+        lambda problem: operation_of(problem) == "conv" and operand_sizes(problem)["c"] > limit,
     )
 
 
@@ -160,7 +188,9 @@ def _excluded(text: str) -> Rule:
 
 def _switched_off(name: str) -> Rule:
     reason = "its family is switched off"
-    return Rule(f"exclude {name}", Status.BARRED, lambda c, _: reason if c.kernel == name else None)
+    return Rule(
+        f"exclude {name}", Status.BARRED, lambda c, _: reason if name in _names(c) else None
+    )
 
 
 def _allowed(texts: Sequence[str]) -> Rule:
@@ -181,6 +211,13 @@ def _within(limit: int, status: Status) -> Rule:
     return Rule(workspace_clause(limit), status, objection)
 
 
+# Its kernels all take their sizes at run time, so none needs compiling for a shape.
+_WINOGRAD_ONLY = Rule(
+    "winograd only",
+    Status.BARRED,
+    lambda candidate, _: None if "winograd" in _names(candidate) else "only Winograd is wanted",
+    lambda problem: operation_of(problem) == "conv",
+)
 _DETERMINISTIC = Rule(
     "deterministic",
     Status.BARRED,

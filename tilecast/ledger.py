@@ -10,7 +10,8 @@ from dataclasses import replace
 from tilecast.filters import Scope, workspace_clause
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.kernels.candidate import Candidate
-from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.conv.family import TritonConvFamily
+from tilecast.kernels.operands import Problem
 from tilecast.kernels.tiled_family import TiledFamily
 from tilecast.kernels.trial import ATTEMPTED, FAILURES, Status, Trial
 from tilecast.offers import Offers
@@ -24,11 +25,12 @@ _UNBUILT = (Status.COMPILE_FAILED, Status.FINALISE_FAILED)
 class Ledger:
     """The applicable candidates of one problem, in the model's order, sorted by the filters."""
 
-    def __init__(self, problem: Gemm, offers: Offers, scope: Scope) -> None:
+    def __init__(self, problem: Problem, offers: Offers, scope: Scope) -> None:
         self.problem, self._scope = problem, scope
         self.solutions = {solution.candidate: solution for solution in offers.ranked(problem)}
         if not self.solutions:
-            raise InvalidInputError(f"no candidate applies to {problem}; `explain` says why")
+            why = offers.why_nothing(problem) or "`explain` says why"
+            raise InvalidInputError(f"no candidate applies to {problem}; {why}")
         self._kept_out: dict[Candidate, tuple[Status, str]] = {}
         self._clauses = set()
         for candidate in self.solutions if scope.rules else ():
@@ -91,9 +93,8 @@ def tally(trials: Sequence[Trial]) -> str:
 
 def unbuildable_family(trials: Sequence[Trial]) -> Trial | None:
     """A trial of a kernel of ours, if none of its kind built: the toolchain is at fault."""
-    ours = [
-        t for t in trials if t.status in ATTEMPTED and isinstance(t.candidate.family, TiledFamily)
-    ]
+    kinds = (TiledFamily, TritonConvFamily)
+    ours = [t for t in trials if t.status in ATTEMPTED and isinstance(t.candidate.family, kinds)]
     built = {_kind(trial) for trial in ours if trial.status not in _UNBUILT}
     return next((trial for trial in ours if _kind(trial) not in built), None)
 
@@ -104,7 +105,7 @@ def _kind(trial: Trial) -> str:
     return family.name if family.on_cpu or family.last_resort else "triton"
 
 
-def log_trials(problem: Gemm, trials: Sequence[Trial]) -> None:
+def log_trials(problem: Problem, trials: Sequence[Trial]) -> None:
     for trial in trials if _LOG.isEnabledFor(logging.DEBUG) else ():
         _LOG.debug(
             "%s: %s kernel=%s status=%s workspace_bytes=%s samples_us=%s reason=%s",

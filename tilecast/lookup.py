@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
-from tilecast.kernels.gemm import Gemm, with_dtype
+from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import Problem, with_dtype
 from tilecast.offers import NO_KNOWLEDGE, Knowledge, Known, Offers
 from tilecast.predictor.model import Model
 from tilecast.predictor.solution import Solution, Solutions
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from tilecast.results import Explanation
 
 # A model of a kernel that it knows only from a table takes a mapping of that table's columns.
-Problem = Gemm | Mapping[str, Any]
+Asked = Gemm | Mapping[str, Any]
 # Each key begins with its problem's.
 Cache = OrderedDict[tuple[Any, ...], Any]
 CACHE_SIZE = 4096
@@ -63,7 +64,7 @@ class Lookup:
         return tuple(self._offers.candidates())
 
     def find_top_solutions(
-        self, problem: Problem, k: int = 5, workspace_limit: int | str | None = None
+        self, problem: Asked, k: int = 5, workspace_limit: int | str | None = None
     ) -> Solutions:
         """Up to `k` applicable candidates, best first. It compiles and launches nothing."""
         if workspace_limit is not None:
@@ -90,16 +91,16 @@ class Lookup:
                     cache.popitem(last=False)
         return found
 
-    def find_top_solutions_many(self, problems: Iterable[Problem], k: int = 5) -> list[Solutions]:
+    def find_top_solutions_many(self, problems: Iterable[Asked], k: int = 5) -> list[Solutions]:
         """One answer for each problem. A long list does not push others out of the cache."""
         k = checked_k(k)
         return [self._find(problem, k, self._standing) for problem in problems]
 
-    def find_best_solution(self, problem: Problem) -> Solution | None:
+    def find_best_solution(self, problem: Asked) -> Solution | None:
         found = self.find_top_solutions(problem, 1)
         return found[0] if found else None
 
-    def find_all_solutions(self, problem: Problem) -> Solutions:
+    def find_all_solutions(self, problem: Asked) -> Solutions:
         """Every applicable candidate: best first, and those with no model in catalogue order."""
         return self._find(problem, sys.maxsize, self._standing, unranked=True)
 
@@ -107,11 +108,11 @@ class Lookup:
         """The catalogue's candidate, with no condition tested."""
         return self._by_id.get(str(id))
 
-    def explain(self, problem: Gemm) -> list[Explanation]:
+    def explain(self, problem: Problem) -> list[Explanation]:
         """Every candidate considered: the applicable ones in the model's order, then the rest."""
         from tilecast.explain import explain
 
-        return explain(self._gemm(problem), self._offers, self._standing)
+        return explain(self._settled(problem), self._offers, self._standing)
 
     def cache_info(self) -> CacheInfo:
         return CacheInfo(self._hits, self._hits + self._misses, len(self._cache), CACHE_SIZE)
@@ -120,13 +121,18 @@ class Lookup:
     def _by_id(self) -> dict[str, Candidate]:
         return {candidate.id: candidate for candidate in self.candidates}
 
-    def _gemm(self, problem: object) -> Gemm:
+    def _settled(self, problem: object) -> Problem:
         if self._offers.rankers.foreign:
             raise InvalidInputError(
                 f"the model {self.model.id} knows its kernel only from a table, and can only rank"
             )
         if not isinstance(problem, Gemm):
-            raise InvalidInputError(f"the problem is {problem!r}; give a Gemm(m, n, k)")
+            from tilecast.kernels.conv.problem import Conv
+
+            if not isinstance(problem, Conv):
+                raise InvalidInputError(
+                    f"the problem is {problem!r}; give a Gemm(m, n, k) or a Conv"
+                )
         return problem if problem.dtype else with_dtype(problem, self._default_dtype)
 
     def _scope(self, only: Patterns | None = None, limit: int | str | None = None) -> Scope:
@@ -136,11 +142,11 @@ class Lookup:
 
         return (self._standing or Scope()).narrowed(only, limit)
 
-    def _knowledge(self, problem: Gemm, scope: Scope | None) -> Knowledge:
+    def _knowledge(self, problem: Problem, scope: Scope | None) -> Knowledge:
         """A selector with a device has a store to ask."""
         return NO_KNOWLEDGE
 
-    def _known_solution(self, problem: Gemm, known: Known) -> Solution:
+    def _known_solution(self, problem: Problem, known: Known) -> Solution:
         return self._offers.solution(problem, known.candidate, known.source, known.time_us)
 
     def _keep(self, cache: Cache, key: tuple[Any, ...], answer: object) -> None:
@@ -150,9 +156,9 @@ class Lookup:
             if len(cache) > CACHE_SIZE:
                 cache.popitem(last=False)
 
-    def _forget_answers(self, problem: Gemm, seen: Cache | None = None) -> Cache:
+    def _forget_answers(self, problem: Problem, seen: Cache | None = None) -> Cache:
         """Gives the cache for new answers: `seen` itself, if that has been replaced already."""
-        sizes = (problem.m, problem.n, problem.k)
+        sizes = problem._key[:3]
         # Replaced and not edited: a lookup in flight then puts its stale answer in the old one.
         with self._cache_lock:
             old, self._cache = self._cache, self._cache.copy()
@@ -164,8 +170,8 @@ class Lookup:
         with self._cache_lock:
             self._offers, self._cache = offers, OrderedDict()
 
-    def _find_within(self, problem: Problem, k: int, scope: Scope) -> Solutions:
-        problem, cache = self._gemm(problem), self._cache
+    def _find_within(self, problem: Asked, k: int, scope: Scope) -> Solutions:
+        problem, cache = self._settled(problem), self._cache
         key = (problem._key, k, scope.clauses)
         if found := cache.get(key):
             self._hits += 1
@@ -177,16 +183,17 @@ class Lookup:
         return found
 
     def _find(
-        self, problem: Problem, k: int, scope: Scope | None, unranked: bool = False
+        self, problem: Asked, k: int, scope: Scope | None, unranked: bool = False
     ) -> Solutions:
         offers = self._offers
         rankers = offers.rankers
         if rankers.foreign:
             return self._find_foreign(problem, k, scope)
         if type(problem) is not Gemm or not problem.dtype:
-            problem = self._gemm(problem)
+            problem = self._settled(problem)
         knowledge = self._knowledge(problem, scope)
-        if knowledge is NO_KNOWLEDGE and offers.is_plain and not (scope and scope.rules):
+        is_plain = knowledge is NO_KNOWLEDGE and offers.is_plain and type(problem) is Gemm
+        if is_plain and not (scope and scope.rules):
             top = rankers.ranker(problem).top(problem, k)
             if len(top) == k:
                 return top
@@ -198,7 +205,7 @@ class Lookup:
             found = [first, *(other for other in found if other.candidate != known.candidate)][:k]
         return Solutions.of(found, len(found) < k, offers.why_nothing(problem))
 
-    def _find_foreign(self, problem: Problem, k: int, scope: Scope | None) -> Solutions:
+    def _find_foreign(self, problem: Asked, k: int, scope: Scope | None) -> Solutions:
         ranker = self._offers.rankers.foreign
         assert ranker
         if scope and scope.rules:
@@ -210,7 +217,7 @@ class Lookup:
 
 
 def _allowed(
-    offers: Offers, problem: Gemm, k: int, scope: Scope | None, unranked: bool
+    offers: Offers, problem: Problem, k: int, scope: Scope | None, unranked: bool
 ) -> list[Solution]:
     """Asks for more until `k` are left, so that one that is kept out takes no place."""
     wanted = k

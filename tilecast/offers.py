@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import sys
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning
@@ -15,6 +16,7 @@ from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.catalogue import FAMILIES, families_for
 from tilecast.kernels.family import Family, describe_error, overrides
 from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import Problem, operation_of
 from tilecast.predictor.model import Model
 from tilecast.predictor.rankers import Rankers
 from tilecast.predictor.solution import PREDICTED, Solution
@@ -51,9 +53,9 @@ class Choice(NamedTuple):
     # The user's.
     own: Sequence[Candidate] = ()
     naive_last: bool = True
-    # These two are for the device to say: its vendor's library, and the families that it lacks.
+    # These two are for the device to say: its vendor's library, and which families it has.
     vendor: Candidate | None = None
-    lacking: Collection[Family] = ()
+    has: Callable[[Family], bool] | None = None
 
 
 class Offers:
@@ -64,13 +66,42 @@ class Offers:
     ) -> None:
         self.hardware, self.model, self.choice = hardware, model, choice
         self.default_dtype = hardware.default_dtype
-        self.rankers = Rankers(hardware, model, choice.ours, whole_catalogue, choice.lacking)
-        self._own = dict.fromkeys([*choice.own, *filter(None, [choice.vendor])])
+        self.rankers = Rankers(hardware, model, choice.ours, whole_catalogue, choice.has)
         self.own_families = list(dict.fromkeys(candidate.family for candidate in choice.own))
-        self.families: list[Family] = [*families_for(hardware), *self.own_families]
+        self._own = dict.fromkeys([*choice.own, *filter(None, [choice.vendor])])
+        # These are the GEMM's.
+        self.families: list[Family] = [*families_for(hardware), *self._own_families("gemm")]
         self.families += [choice.vendor.family] if choice.vendor else []
         # Whether the ranker's answer is the whole answer.
         self.is_plain = choice.naive_last and not choice.own
+
+    def families_of(self, operation: str) -> list[Family]:
+        if operation == "gemm":
+            return self.families
+        vendors = (each.family for each in self._conv_vendors.values())
+        return [*self.rankers.conv_families, *self._own_families("conv"), *vendors]
+
+    def can_prime(self, problem: Problem) -> bool:
+        return any(family.can_prime for family in self.families_of(operation_of(problem)))
+
+    def vendor_for(self, problem: Problem) -> Candidate | None:
+        if isinstance(problem, Gemm):
+            return self.choice.vendor
+        return self._conv_vendors.get(problem.direction)
+
+    def unmodelled(self, problem: Problem) -> list[Candidate]:
+        """The user's candidates for its operation, and the vendor's: no ranker has them."""
+        own = (each for each in self.choice.own if each.family.operation == operation_of(problem))
+        return [*own, *filter(None, [self.vendor_for(problem)])]
+
+    @cached_property
+    def _conv_vendors(self) -> dict[str, Candidate]:
+        from tilecast.kernels.conv.catalogue import vendor_convs
+
+        return vendor_convs() if self.choice.vendor else {}
+
+    def _own_families(self, operation: str) -> list[Family]:
+        return [family for family in self.own_families if family.operation == operation]
 
     @property
     def selection(self) -> list[str] | None:
@@ -84,8 +115,13 @@ class Offers:
     def candidates(self) -> Sequence[Candidate]:
         return (*self.rankers.candidates(), *self._own)
 
-    def why_nothing(self, problem: Gemm) -> str | None:
+    def why_nothing(self, problem: Problem) -> str | None:
         """Why the model may have no answer."""
+        if not isinstance(problem, Gemm) and not problem.is_plain:
+            return (
+                "3-D and transposed convolutions run only through the vendor's library, on a GPU "
+                "with PyTorch, and are ranked only by a model of a MIOpen find-db"
+            )
         return self.why_no_model()
 
     def why_no_model(self) -> str | None:
@@ -99,9 +135,11 @@ class Offers:
     def is_last_resort(self, candidate: Candidate) -> bool:
         return self.choice.naive_last and candidate.family.last_resort
 
-    def ranked(self, problem: Gemm, k: int = sys.maxsize, unranked: bool = True) -> list[Solution]:
+    def ranked(
+        self, problem: Problem, k: int = sys.maxsize, unranked: bool = True
+    ) -> list[Solution]:
         """The applicable ones: by predicted time, then those with no model if they are wanted."""
-        ranker = self.rankers.ranker(problem)
+        ranker: Any = self.rankers.ranker_of(problem)
         found = list(ranker.top(problem, k))
         if len(found) == k and self.is_plain:
             return found
@@ -109,7 +147,9 @@ class Offers:
         if unranked and not self.hardware.speeds:
             rows = ranker.applicable(problem, last_resort=False) + rows
         rest = [self.solution(problem, ranker.candidates[row], PREDICTED) for row in rows]
-        own = (each for each in self._own if not each.why_not(problem, self.hardware))
+        own = (
+            each for each in self.unmodelled(problem) if not each.why_not(problem, self.hardware)
+        )
         rest += (self.solution(problem, each, PREDICTED) for each in own)
         ordinary = [each for each in rest if not self.is_last_resort(each.candidate)]
         if modelled := [each for each in ordinary if each.predicted_us]:
@@ -128,25 +168,28 @@ class Offers:
         return found[:k]
 
     def solution(
-        self, problem: Gemm, candidate: Candidate, source: str, time_us: float | None = None
+        self, problem: Problem, candidate: Candidate, source: str, time_us: float | None = None
     ) -> Solution:
-        if candidate in self._own:
+        if self._is_unmodelled(problem, candidate):
             predicted_us = self._cost_us(problem, candidate)
             doubt = _OWN_UNCERTAINTY if predicted_us else None
             return Solution(candidate, problem, source, predicted_us, 0, time_us, doubt)
-        ranker = self.rankers.ranker(problem)
+        ranker: Any = self.rankers.ranker_of(problem)
         row = ranker.rows[candidate]
         predicted_us, doubt = ranker.predict(problem, row)
         shared_bytes = ranker.shared_bytes[row]
         return Solution(candidate, problem, source, predicted_us, shared_bytes, time_us, doubt)
 
-    def offers(self, problem: Gemm, candidate: Candidate) -> bool:
-        if candidate in self._own:
+    def offers(self, problem: Problem, candidate: Candidate) -> bool:
+        if self._is_unmodelled(problem, candidate):
             return not candidate.why_not(problem, self.hardware)
-        ranker = self.rankers.ranker(problem)
+        ranker: Any = self.rankers.ranker_of(problem)
         return candidate in ranker.rows and ranker.applies(problem, ranker.rows[candidate])
 
-    def _cost_us(self, problem: Gemm, candidate: Candidate) -> float | None:
+    def _is_unmodelled(self, problem: Problem, candidate: Candidate) -> bool:
+        return candidate in self._own or candidate == self.vendor_for(problem)
+
+    def _cost_us(self, problem: Problem, candidate: Candidate) -> float | None:
         try:
             given = candidate.family.cost_us(candidate.config, problem, self.hardware)
             if given is None or 0 < (cost_us := float(given)) < math.inf:

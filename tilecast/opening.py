@@ -19,7 +19,6 @@ from tilecast.hardware_models.descriptions import described
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.hardware_models.paths import PathLike, user_path
-from tilecast.kernels.catalogue import families_for
 from tilecast.kernels.family import Family
 from tilecast.kernels.vendor_family import vendor_candidate
 from tilecast.offers import Offers
@@ -103,12 +102,11 @@ def with_device(offers: Offers, runtime: Runtime) -> Offers:
     """A real GPU adds its vendor's library, and a table lacks the families that it never timed."""
     choice, hardware = offers.choice, offers.hardware
     if isinstance(runtime, ReplayRuntime):
-        ordinary = (family for family in families_for(hardware) if not family.last_resort)
-        choice = choice._replace(
-            lacking={each for each in ordinary if each not in runtime.families}
-        )
+        choice = choice._replace(has=lambda each: each.last_resort or each in runtime.families)
+    elif (vendor := vendor_candidate(hardware)) is None:
+        choice = choice._replace(has=lambda each: not each.uses_torch)
     elif choice.ours is None:
-        choice = choice._replace(vendor=vendor_candidate(hardware))
+        choice = choice._replace(vendor=vendor)
     return Offers(hardware, offers.model, choice)
 
 

@@ -18,7 +18,7 @@ from tilecast.hardware_models.errors import TilecastWarning
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.catalogue import candidate_from, kernel_versions
 from tilecast.kernels.family import PRIME
-from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import OPERATIONS, Problem, operation_of
 from tilecast.kernels.trial import ATTEMPTED, Status, Trial
 from tilecast.offers import NO_KNOWLEDGE, Knowledge, Known, Offers
 from tilecast.predictor.measurements import Measurements
@@ -55,17 +55,24 @@ class Records:
         frozen: Sequence[Path] = (),
         reorder: Reorder | None = None,
     ) -> None:
-        self._families, self._store, self._reorder = offers.families, store, reorder
-        self.conditions = Conditions(*setup, kernel_versions(self._families))
+        self._families_of, self._store, self._reorder = offers.families_of, store, reorder
+        self._conditions: dict[str, Conditions] = {}
+        self._setup, self.conditions = setup, Conditions(*setup, kernel_versions(offers.families))
         self.provenance = provenance_of(self.conditions)
         self.shelf = ModelShelf(store.folder, self.conditions)
-        device, units, *rest = self.conditions
-        self._key_fields = (device, units, _digest(offers.selection), *rest)
+        self._question = (setup.device, setup.compute_units, _digest(offers.selection))
         self._frozen: dict[str, list[Entry]] = defaultdict(list)
         for path in frozen:
             self._add_frozen(path)
 
-    def knowledge(self, problem: Gemm, scope: Scope, offers: Offers) -> Knowledge:
+    def conditions_of(self, operation: str) -> Conditions:
+        """Each operation has its own families, so a new kernel for one leaves the other's hits."""
+        if operation not in self._conditions:
+            versions = kernel_versions(self._families_of(operation))
+            self._conditions[operation] = Conditions(*self._setup, versions)
+        return self._conditions[operation]
+
+    def knowledge(self, problem: Problem, scope: Scope, offers: Offers) -> Knowledge:
         """The best that is known: one that settles the question, if there is any."""
         key = self._key(problem)
         stored, frozen = self._store.entries(key), self._frozen_answers(problem)
@@ -94,14 +101,14 @@ class Records:
                 break
         return Knowledge(fallback, failed)
 
-    def ranking(self, problem: Gemm, scope: Scope, offers: Offers) -> list[Trial]:
+    def ranking(self, problem: Problem, scope: Scope, offers: Offers) -> list[Trial]:
         """The timed trials of the newest search that answers, best first."""
         key = self._key(problem)
         current = (entry for entry in self._answers(problem, scope) if entry.key == key)
         entry = min(current, key=lambda each: each.outcome != Outcome.FINISHED, default=None)
         return list(self._ranking(entry, problem, offers)) if entry else []
 
-    def incumbents(self, problem: Gemm, scope: Scope) -> list[Candidate]:
+    def incumbents(self, problem: Problem, scope: Scope) -> list[Candidate]:
         """The last winners on this device, under whatever conditions: worth a place in a race."""
         key = self._key(problem)
         finished = [e for e in self._answers(problem, scope) if e.outcome == Outcome.FINISHED]
@@ -109,7 +116,7 @@ class Records:
         entries = (*hit, *finished[:1], *(entry for entry in finished if not entry.uid))
         return list(dict.fromkeys(filter(None, (self._candidate(e.first) for e in entries))))
 
-    def unfinished(self, problem: Gemm, scope: Scope, primed: bool) -> Finding | None:
+    def unfinished(self, problem: Problem, scope: Scope, primed: bool) -> Finding | None:
         """The search to carry on from, with the trials that still hold."""
         key = self._key(problem)
         stored = self._store.entries(key)
@@ -126,7 +133,7 @@ class Records:
         ]
         return Finding(entry.search, False, entry.scope, primed, entry.busy, trials)
 
-    def crashes(self, problem: Gemm) -> dict[Candidate, Failure]:
+    def crashes(self, problem: Problem) -> dict[Candidate, Failure]:
         key, found = self._key(problem), dict[Candidate, Failure]()
         for entry in open_crashes(self._store.entries(key)):
             candidate, failure = self._candidate(entry.first), trial_rows.failure_of(entry.first)
@@ -134,7 +141,7 @@ class Records:
                 found.setdefault(candidate, failure)
         return found
 
-    def miss(self, problem: Gemm, scope: Scope) -> str | None:
+    def miss(self, problem: Problem, scope: Scope) -> str | None:
         """Why the nearest stored result does not answer. None if no result has these sizes."""
         key, prefix = self._key(problem), keys.sizes_key(problem)
         every = [*self._store.entries_like(prefix), *self._frozen_for(problem)]
@@ -151,14 +158,14 @@ class Records:
             return "the stored search is unfinished"
         return "the stored winner cannot be used here"
 
-    def save(self, problem: Gemm, finding: Finding) -> bool:
+    def save(self, problem: Problem, finding: Finding) -> bool:
         """Only attempted trials are kept. Says whether they reached the disk."""
         first, *rest = (trial_rows.row_of(t) for t in finding.trials if t.status in ATTEMPTED)
         outcome = Outcome.FINISHED if finding.finished else Outcome.UNFINISHED
         entry = Entry(self._key(problem), finding.search, "", first, outcome, *finding[2:5])
         return self._store.add(entry, rest)
 
-    def save_failure(self, problem: Gemm, candidate: Candidate, failure: Failure) -> None:
+    def save_failure(self, problem: Problem, candidate: Candidate, failure: Failure) -> None:
         """Any search that the candidate won stops answering. A crash is also not tried again."""
         outcome = Outcome.CRASHED if failure.crashed else Outcome.EVICTED
         row = trial_rows.row_of_failure(candidate, failure)
@@ -169,22 +176,23 @@ class Records:
         self._store.database.exchange()
 
     def measurements(self) -> Measurements:
-        return stored_measurements(self._store, self.conditions)
+        return stored_measurements(self._store, *map(self.conditions_of, OPERATIONS))
 
     def refit_is_due(self) -> bool:
-        return self.shelf.is_due(self._store.problem_count(self.conditions))
+        conditions = set(map(self.conditions_of, OPERATIONS))
+        return self.shelf.is_due(sum(map(self._store.problem_count, conditions)))
 
     def close(self) -> None:
         self._store.close()
 
-    def _answers(self, problem: Gemm, scope: Scope) -> Iterator[Entry]:
+    def _answers(self, problem: Problem, scope: Scope) -> Iterator[Entry]:
         """To this question, under any compiler or version."""
         key = self._key(problem)
         for entry in standing([*self._store.entries(key), *self._frozen_answers(problem)]):
             if scope.covers(entry.scope) and entry.key.question == key.question:
                 yield entry
 
-    def _frozen_answers(self, problem: Gemm) -> list[Entry]:
+    def _frozen_answers(self, problem: Problem) -> list[Entry]:
         entries = self._frozen_for(problem)
         return [each for each in entries if each.key.question == self._key(problem).question]
 
@@ -202,7 +210,7 @@ class Records:
                     sound.setdefault(candidate, bool(row.time_us))
         return frozenset(candidate for candidate, is_sound in sound.items() if not is_sound)
 
-    def _ranking(self, entry: Entry, problem: Gemm, offers: Offers) -> Iterator[Trial]:
+    def _ranking(self, entry: Entry, problem: Problem, offers: Offers) -> Iterator[Trial]:
         """Most callers need only the first, which the entry has already."""
         if not (entry.uid and self._reorder):
             if not (entry.first.time_us and (winner := list(self._trials([entry.first])))):
@@ -225,20 +233,22 @@ class Records:
 
     def _candidate(self, row: Row) -> Candidate | None:
         config = {knob: value for knob, value in row.config.items() if knob != PRIME}
-        candidate = candidate_from(row.kernel, config, self._families)
+        found = (candidate_from(row.kernel, config, self._families_of(op)) for op in OPERATIONS)
+        candidate = next(filter(None, found), None)
         return PrimingVariant.of(candidate) if candidate and PRIME in row.config else candidate
 
-    def _key(self, problem: Gemm) -> Key:
-        return Key(keys.problem_key(problem), *self._key_fields)  # type: ignore[arg-type]
+    def _key(self, problem: Problem) -> Key:
+        conditions = self.conditions_of(operation_of(problem))
+        return Key(keys.problem_key(problem), *self._question, *conditions[2:])
 
-    def _frozen_for(self, problem: Gemm) -> Sequence[Entry]:
+    def _frozen_for(self, problem: Problem) -> Sequence[Entry]:
         return self._frozen.get(keys.sizes_key(problem), ()) if self._frozen else ()
 
     def _add_frozen(self, path: Path) -> None:
         entries = read_frozen(path)
         for entry in sorted(entries, key=lambda each: each.created_utc, reverse=True):
             self._frozen[" ".join(entry.key.problem.split()[:2]) + " "].append(entry)
-        if entries and not any(entry.key[1:4] == self._key_fields[:3] for entry in entries):
+        if entries and not any(entry.key[1:4] == self._question for entry in entries):
             theirs, (device, units, *_) = entries[0].key, self.conditions
             warnings.warn(
                 f"no entry of {path} is for these candidates on {device} with {units} compute "
@@ -254,7 +264,7 @@ def _same_code(then: Key, now: Key, candidate: Candidate) -> bool:
     return then.compiler == now.compiler and then.versions.get(kernel) == now.versions.get(kernel)
 
 
-def _as_when_timed(trial: Trial, problem: Gemm, offers: Offers) -> Trial:
+def _as_when_timed(trial: Trial, problem: Problem, offers: Offers) -> Trial:
     """With what is not stored, because it is no measurement."""
     candidate = trial.candidate
     solution = offers.offers(problem, candidate) and offers.solution(problem, candidate, "stored")

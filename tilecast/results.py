@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tilecast.hardware_models.errors import TilecastError
 from tilecast.kernels.candidate import Candidate
-from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import Problem
 from tilecast.kernels.trial import Trial
 from tilecast.predictor.solution import Solution
 
@@ -63,7 +63,7 @@ class TuneResult:
 class Compilation:
     """Nothing was launched or timed, so there is no winner."""
 
-    problem: Gemm
+    problem: Problem
     # One for every applicable candidate. Those that compiled come first, with their binaries.
     trials: tuple[Trial, ...]
     compile_s: float

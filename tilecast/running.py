@@ -12,7 +12,7 @@ from tilecast.filters import Scope
 from tilecast.hardware_models.errors import TilecastWarning
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.family import overrides
-from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import Problem
 from tilecast.kernels.trial import Status
 from tilecast.predictor.solution import Solution
 from tilecast.results import TuningError
@@ -24,10 +24,10 @@ Outcome = TypeVar("Outcome")
 def run_first(
     tuner: Tuner,
     preferences: Iterable[Solution],
-    problem: Gemm,
+    problem: Problem,
     attempt: Callable[[Candidate], Outcome],
     scope: Scope,
-    forget: Callable[[Gemm], object],
+    forget: Callable[[Problem], object],
 ) -> Outcome:
     """A stored winner that fails is evicted, so that the next tuning replaces it."""
     reason, failed = "no candidate applies, or all are known to fail", set()
@@ -57,7 +57,7 @@ def run_first(
     raise TuningError(f"cannot run {problem}: {reason}")
 
 
-def _fits(tuner: Tuner, problem: Gemm, candidate: Candidate, scope: Scope) -> bool:
+def _fits(tuner: Tuner, problem: Problem, candidate: Candidate, scope: Scope) -> bool:
     """The lookup went by the estimate, and the compiled need decides."""
     if scope.workspace_limit is None or not overrides(candidate.family, "compiled_workspace_bytes"):
         return True
@@ -65,7 +65,7 @@ def _fits(tuner: Tuner, problem: Gemm, candidate: Candidate, scope: Scope) -> bo
     return not isinstance(built, Built) or built.workspace_bytes <= scope.workspace_limit
 
 
-def _may_have_spoiled_c(problem: Gemm, failure: Failure) -> bool:
+def _may_have_spoiled_c(problem: Problem, failure: Failure) -> bool:
     return bool(problem.beta) and failure.status is Status.RUN_FAILED
 
 

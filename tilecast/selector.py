@@ -15,7 +15,7 @@ from tilecast.hardware_models.hardware import Hardware
 from tilecast.hardware_models.paths import PathLike
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.family import Family
-from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import Problem, public_names
 from tilecast.lookup import Lookup, checked_k
 from tilecast.offers import NO_KNOWLEDGE, Knowledge, Known, Offers, checked_choice
 from tilecast.predictor.solution import Solution
@@ -122,7 +122,7 @@ class Selector(Lookup):
 
     def tune(
         self,
-        problem: Gemm,
+        problem: Problem,
         k: int | Literal["auto"] = 5,
         mode: str = "guided",
         *,
@@ -144,7 +144,7 @@ class Selector(Lookup):
         """
         from tilecast.request import checked_request
 
-        problem, scope = self._gemm(problem), self._scope(only, workspace_limit)
+        problem, scope = self._settled(problem), self._scope(only, workspace_limit)
         request = checked_request(k, mode, scope, refresh, budget_s, priming, keep_binaries)
         key = (problem._key, mode, scope.clauses, request.priming)
         answer: TuneResult | None = None if refresh else self._cache.get(key)
@@ -166,7 +166,7 @@ class Selector(Lookup):
 
     def compile(
         self,
-        problem: Gemm,
+        problem: Problem,
         k: int = 5,
         *,
         only: Patterns | None = None,
@@ -176,7 +176,7 @@ class Selector(Lookup):
         from tilecast.compiling import compile_top
         from tilecast.opening import offline_compiler
 
-        problem, scope, k = self._gemm(problem), self._scope(only, workspace_limit), checked_k(k)
+        problem, scope, k = self._settled(problem), self._scope(only, workspace_limit), checked_k(k)
         if type(self._offers) is not Offers:
             raise InvalidInputError(
                 "a library's solutions are built by Tensile, and only ranked here"
@@ -187,11 +187,14 @@ class Selector(Lookup):
 
     def run(
         self,
-        problem: Gemm,
+        problem: Problem,
         *,
         a: object = None,
         b: object = None,
         c: Any = None,
+        x: Any = None,
+        w: Any = None,
+        y: Any = None,
         scale_a: object = None,
         scale_b: object = None,
         only: Patterns | None = None,
@@ -201,20 +204,24 @@ class Selector(Lookup):
 
         Operands are numpy, DLPack or device arrays, shaped as `layout` stores them. For fp8,
         each scale is a number, or an fp32 array with one for each row of A or column of B.
+
+        A `Conv` takes `x`, `w` and `y` instead. It writes the one that its direction computes,
+        and going backward the others of them are what it reads: `y` is then a gradient.
         """
         from tilecast.running import run_first
 
-        problem, scope = self._gemm(problem), self._scope(only, workspace_limit)
-        operands = {"a": a, "b": b, "c": c, "scale_a": scale_a, "scale_b": scale_b}
+        problem, scope = self._settled(problem), self._scope(only, workspace_limit)
+        operands = {"a": a, "b": b, "c": c, "x": x, "w": w, "y": y}
+        operands |= {"scale_a": scale_a, "scale_b": scale_b}
         preferences, tuner = self._preferences(problem, scope), self._device()
         attempt = partial(tuner.runtime.run, problem, operands=operands)
         with self._device_lock:
             run_first(tuner, preferences, problem, attempt, scope, self._forget_answers)
-        return c
+        return operands[public_names(problem)["c"]]
 
-    def find_best_per_family(self, problem: Gemm, count: int | None = None) -> list[Solution]:
+    def find_best_per_family(self, problem: Problem, count: int | None = None) -> list[Solution]:
         """Each family's best measured candidate in the stored search, fastest first."""
-        problem, scope, offers = self._gemm(problem), self._scope(), self._offers
+        problem, scope, offers = self._settled(problem), self._scope(), self._offers
         best: dict[Family, Solution] = {}
         for trial in self._device().records.ranking(problem, scope, offers):
             each = trial.candidate
@@ -271,13 +278,13 @@ class Selector(Lookup):
             )
         return self._tuner
 
-    def _knowledge(self, problem: Gemm, scope: Scope | None) -> Knowledge:
+    def _knowledge(self, problem: Problem, scope: Scope | None) -> Knowledge:
         if self._tuner is None:
             return NO_KNOWLEDGE
         return self._tuner.records.knowledge(problem, scope or self._scope(), self._offers)
 
     def _unmeasured(
-        self, problem: Gemm, request: Request, key: tuple[Any, ...], may_build: bool = False
+        self, problem: Problem, request: Request, key: tuple[Any, ...], may_build: bool = False
     ) -> TuneResult | None:
         """The stored answer, or in predict mode any answer."""
         from tilecast.results import TuneResult
@@ -298,7 +305,7 @@ class Selector(Lookup):
             return TuneResult(best[0], "stored", incomplete=miss)
         return TuneResult(best[0], "predicted", note=best.note, miss=miss)
 
-    def _settles(self, problem: Gemm, known: Known, request: Request, may_build: bool) -> bool:
+    def _settles(self, problem: Problem, known: Known, request: Request, may_build: bool) -> bool:
         if known.source == "partial" or self._wants_more(known, request):
             return False
         if known.time_us or request.mode == "predict":
@@ -312,18 +319,18 @@ class Selector(Lookup):
     def _wants_more(self, known: Known, request: Request) -> str | None:
         if request.mode == "full" and not (known.search == "full" and known.time_us):
             return "the stored result is not from a full search"
-        can_prime = any(family.can_prime for family in self._offers.families)
+        can_prime = self._offers.can_prime(problem)
         if request.priming != "off" and request.mode != "predict" and can_prime > known.primed:
             return "the stored search did not prime"
         return None
 
-    def _miss(self, problem: Gemm, request: Request) -> str | None:
+    def _miss(self, problem: Problem, request: Request) -> str | None:
         known = self._knowledge(problem, request.scope).winner
         wanted = known and known.time_us and known.source != "partial"
         more = self._wants_more(known, request) if known and wanted else None
         return more or self._device().records.miss(problem, request.scope)
 
-    def _preferences(self, problem: Gemm, scope: Scope) -> Iterator[Solution]:
+    def _preferences(self, problem: Problem, scope: Scope) -> Iterator[Solution]:
         yield from self._find_within(problem, 1, scope)
         yield from self._find(problem, 2**30, scope, unranked=True)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -56,6 +57,8 @@ class Settings(NamedTuple):
                 _text("EXCLUDE").split(),
                 disable=_text("DISABLE").replace(",", " ").split(),
                 deterministic=bool(_switch("DETERMINISTIC")),
+                winograd_only=bool(_switch("WINOGRAD_ONLY")),
+                direct_limit=_count("DIRECT_LIMIT"),
             ),
             timing=_text("TIMING"),
             locks=_path("LOCKS") or _HOST_WIDE,
@@ -87,6 +90,12 @@ def _choice(name: str, choices: tuple[str, ...]) -> str:
     if (text := _text(name).lower() or choices[0]) not in choices:
         raise InvalidInputError(f"TILECAST_{name} is {text!r}; use {', '.join(choices)}")
     return text
+
+
+def _count(name: str) -> int:
+    if not re.fullmatch("[0-9]{1,18}", text := _text(name) or "0"):
+        raise InvalidInputError(f"TILECAST_{name} is {text!r}; give a whole number")
+    return int(text)
 
 
 def _switch(name: str) -> bool | None:

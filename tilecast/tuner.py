@@ -17,7 +17,7 @@ from tilecast.bench.tryout import Terms, Tryout
 from tilecast.doubt import Forecast
 from tilecast.filters import Filters
 from tilecast.hardware_models.errors import warn
-from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import Problem
 from tilecast.kernels.trial import ATTEMPTED, FAILURES, Status, Trial
 from tilecast.ledger import RANKED_TOO_LOW, Ledger, in_order, log_trials, tally, unbuildable_family
 from tilecast.offers import Offers
@@ -41,7 +41,7 @@ class Tuner:
         self.runtime, self.records, self.timing, self.filters = runtime, records, timing, filters
         self.lock, self.probation = lock, 0
 
-    def measure(self, problem: Gemm, offers: Offers, request: Request) -> TuneResult:
+    def measure(self, problem: Problem, offers: Offers, request: Request) -> TuneResult:
         return _Measurement(self, problem, offers, request).run()
 
     def still_crashes(self, failure: Failure) -> bool:
@@ -58,11 +58,11 @@ class Tuner:
 
 
 class _Measurement:
-    def __init__(self, tuner: Tuner, problem: Gemm, offers: Offers, request: Request) -> None:
+    def __init__(self, tuner: Tuner, problem: Problem, offers: Offers, request: Request) -> None:
         self._tuner, self._problem, self._offers, self._request = tuner, problem, offers, request
         self._started, records = time.perf_counter(), tuner.records
         self._ledger = ledger = Ledger(problem, offers, request.scope)
-        self._primed = request.priming != "off" and any(f.can_prime for f in offers.families)
+        self._primed = request.priming != "off" and offers.can_prime(problem)
         self._incumbents = records.incumbents(problem, request.scope) if request.uses_store else []
         self._earlier = None
         if request.uses_store and not request.refresh:
@@ -82,7 +82,7 @@ class _Measurement:
         try:
             with closing(self._tryout):
                 note = self._look()
-                self._tryout.settle(self._offers.choice.vendor)
+                self._tryout.settle(self._offers.vendor_for(self._problem))
         except (MemoryError, OutOfMemoryError) as error:
             shortage = f"memory ran out ({str(error) or 'on the host'})"
         except PrimingError as error:
@@ -123,7 +123,10 @@ class _Measurement:
     def _by_time(self, trials: Sequence[Trial]) -> list[Trial]:
         timed = [trial for trial in trials if trial.status is Status.TIMED]
         return by_time(
-            timed, self._tuner.timing.margin, self._incumbents, self._offers.choice.vendor
+            timed,
+            self._tuner.timing.margin,
+            self._incumbents,
+            self._offers.vendor_for(self._problem),
         )
 
     def _result(self, note: str | None, shortage: str | None) -> TuneResult:

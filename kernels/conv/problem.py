@@ -135,6 +135,10 @@ class Conv:
         return {name: (count, depth, *rest) for name, (count, depth, rest) in tensors.items()}
 
     @property
+    def roles(self) -> tuple[str, str, str]:
+        return ROLES[self.direction]
+
+    @property
     def flops(self) -> int:
         pixels = math.prod(self.size if self.transposed else self.out_size)
         return 2 * self.n * pixels * self.k * (self.c // self.groups) * math.prod(self.filter)

@@ -16,9 +16,15 @@ def reference_launch(problem: Conv) -> Launch:
     """It adds to the buffer `expected`, which must be zero."""
     p, element = problem, element_of(problem, "a").triton_name
     a, b, written = p.roles
-    buffers = {a: buffer("a", element), b: buffer("b", element), written: buffer("expected", "fp32")}
+    buffers = {
+        a: buffer("a", element),
+        b: buffer("b", element),
+        written: buffer("expected", "fp32"),
+    }
     # A transposed convolution is a plain one with its images' parts exchanged.
-    tensors = dict(zip(("wide", "weights", "narrow"), "ywx" if p.transposed else "xwy", strict=True))
+    tensors = dict(
+        zip(("wide", "weights", "narrow"), "ywx" if p.transposed else "xwy", strict=True)
+    )
     wide, narrow = (p.out_size, p.size) if p.transposed else (p.size, p.out_size)
     channels, filters = (each // p.groups for each in ((p.k, p.c) if p.transposed else (p.c, p.k)))
     sizes = {"images": p.n, "channels": channels, "filters": filters, "run": _RUN}

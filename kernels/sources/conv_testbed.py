@@ -47,7 +47,9 @@ def reference_conv(
         d = _meets(place // narrow_w // narrow_h, tap // taps_w // taps_h, stride_d, gap_d, pad_d)
         h = _meets(place // narrow_w % narrow_h, tap // taps_w % taps_h, stride_h, gap_h, pad_h)
         w = _meets(place % narrow_w, tap % taps_w, stride_w, gap_w, pad_w)
-        patches = wide + (image * wide_image)[:, None] + ((d * wide_h + h) * wide_w + w) * wide_pixel
+        patches = (
+            wide + (image * wide_image)[:, None] + ((d * wide_h + h) * wide_w + w) * wide_pixel
+        )
         patches += ((group * channels + channel) * wide_channel)[None, :]
         in_patches = (pixel < pixels)[:, None] & (element < elements)[None, :]
         in_patches &= (d >= 0) & (d < wide_d) & (h >= 0) & (h < wide_h) & (w >= 0) & (w < wide_w)

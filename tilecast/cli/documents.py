@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from tilecast import Explanation, Gemm, Hardware, Selector, Solution, Solutions, Trial, TuneResult
+from tilecast import Explanation, Hardware, Selector, Solution, Solutions, Trial, TuneResult
 from tilecast.hardware_models.descriptions import described_names, load_hardware
 from tilecast.kernels.candidate import Candidate
-from tilecast.kernels.gemm import with_dtype
+from tilecast.kernels.operands import Problem, operation_of, with_dtype
 
 if TYPE_CHECKING:
     from tilecast.doctor import Check
@@ -29,7 +29,7 @@ _RESULT_FIELDS = (
 _BINARY_FIELDS = ("name", "path", "shared_bytes", "registers", "spills", "threads", "grid")
 
 
-def ranking(selector: Selector, problem: Gemm, top: Solutions, explain: bool) -> Document:
+def ranking(selector: Selector, problem: Problem, top: Solutions, explain: bool) -> Document:
     document: Document = _heading(selector, problem) | {
         "solutions": [_solution(solution) for solution in top],
         "exhausted": top.exhausted,
@@ -49,11 +49,14 @@ def ranking(selector: Selector, problem: Gemm, top: Solutions, explain: bool) ->
 
 
 def tuning(selector: Selector, result: TuneResult) -> Document:
+    timed = [trial for trial in result.trials if trial.status == "timed"]
+    firsts = sorted({t.kernel: t for t in reversed(timed)}.values(), key=timed.index)
     return _heading(selector, result.winner.problem) | {
         "replayed": not selector._device().runtime.is_real,
         "winner": _solution(result.winner) | {"time_us": result.winner.time_us},
         **{name: getattr(result, name) for name in _RESULT_FIELDS},
         "refinement": None,
+        "best_per_family": [_candidate(t.candidate) | {"time_us": t.time_us} for t in firsts],
         "trials": [_trial(trial) for trial in result.trials],
     }
 
@@ -134,9 +137,12 @@ def figures(hardware: Hardware) -> Document:
     return _summary(hardware) | {"figures": sourced}
 
 
-def _heading(selector: Selector, problem: Gemm) -> Document:
+def _heading(selector: Selector, problem: Problem) -> Document:
     return {
-        "problem": {"op": "gemm", **asdict(with_dtype(problem, selector._offers.default_dtype))},
+        "problem": {
+            "op": operation_of(problem),
+            **asdict(with_dtype(problem, selector._offers.default_dtype)),
+        },
         "hardware": _summary(selector.hardware),
         "model": selector.model.id if selector.hardware.speeds else None,
     }

@@ -36,10 +36,17 @@ Only = Annotated[
 Exclude = Annotated[
     list[str] | None, typer.Option(metavar="PATTERN", help="Bar these, or 'workspace>SIZE'.")
 ]
-Disable = Annotated[list[str] | None, typer.Option(metavar="FAMILY", help="Switch a family off.")]
+Disable = Annotated[
+    list[str] | None,
+    typer.Option(metavar="FAMILY", help="Switch off a family, or an algorithm such as fft."),
+]
 Deterministic = Annotated[
     bool | None,
     typer.Option("--deterministic/--no-deterministic", help="Only kernels that repeat exactly."),
+]
+WinogradOnly = Annotated[bool | None, typer.Option(help="For a convolution, only Winograd.")]
+DirectLimit = Annotated[
+    int | None, typer.Option(metavar="N", help="No direct kernel for a result of more elements.")
 ]
 WorkspaceLimit = Annotated[
     str | None, typer.Option(metavar="SIZE", help="The scratch memory on offer: 0, or 64MiB.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Annotated
 
@@ -13,6 +14,7 @@ from tilecast.cli import documents, engine, learning_text
 from tilecast.cli.options import AsJson, Device, ModelFile, Override, named_or_present, seconds
 from tilecast.cli.output import emit, working
 from tilecast.hardware_models.paths import user_path
+from tilecast.kernels.operands import Problem
 
 _DEFAULT_SHAPES = 200
 _TABLE_HELP = "Measurement tables, Kernel Tuner cache files, or one Tensile logic file."
@@ -34,7 +36,8 @@ def sweep(
         str, typer.Option("-o", "--output", metavar="TABLE", help="CSV or CSV.gz. It is resumed.")
     ],
     workload: Annotated[
-        str | None, typer.Option(metavar="FILE", help="A list of M,N,K. Default: generated shapes.")
+        str | None,
+        typer.Option(metavar="FILE", help="A list of problems. Default: generated shapes."),
     ] = None,
     shapes: Annotated[
         int | None, typer.Option(help=f"How many to generate. Default: {_DEFAULT_SHAPES}.")
@@ -42,7 +45,9 @@ def sweep(
     dtype: Annotated[
         str | None, typer.Option(help="One, or several with commas. Default: the device's.")
     ] = None,
-    layout: Annotated[str, typer.Option(help="One, or several with commas.")] = "NT",
+    layout: Annotated[
+        str | None, typer.Option(help="One, or several with commas. Default: NT, or NCHW.")
+    ] = None,
     unaligned: Annotated[
         float, typer.Option(help="The share of generated shapes with an odd N or K.")
     ] = 0.0,
@@ -82,7 +87,9 @@ def sweep(
             isolate=engine.isolation(isolate, compile_timeout, run_timeout),
         ) as selector,
     ):
-        dtypes, layouts = (dtype or selector.hardware.default_dtype).split(","), layout.split(",")
+        dtypes = (dtype or selector.hardware.default_dtype).split(",")
+        layouts = layout.split(",") if layout else []
+        problems: Sequence[Problem]
         if workload is None:
             count = _DEFAULT_SHAPES if shapes is None else shapes
             problems = tilecast.covering_problems(
@@ -95,7 +102,12 @@ def sweep(
             )
         else:
             path = user_path(workload, "the workload")
-            problems = [p for d in dtypes for each in layouts for p in read_workload(path, d, each)]
+            problems = [
+                p
+                for d in dtypes
+                for each in layouts or [None]
+                for p in read_workload(path, d, each)
+            ]
         state = tilecast.sweep(
             selector,
             problems,

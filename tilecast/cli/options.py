@@ -13,12 +13,25 @@ from tilecast import Hardware, InvalidInputError
 TAKES_SHAPE = {"ignore_unknown_options": True, "allow_extra_args": True}
 _SECONDS = {"": 1, "s": 1, "ms": 1e-3, "m": 60, "min": 60, "h": 3600}
 
-Shape = Annotated[str, typer.Argument(metavar="MxNxK", help="C[M,N] = A[M,K] @ B[K,N].")]
+Shape = Annotated[
+    str,
+    typer.Argument(
+        metavar="PROBLEM",
+        help="MxNxK, for C[M,N] = A[M,K] @ B[K,N]; or conv NxCxHxW KxRxS [stride=2 padding=1 ...]; "
+        "or a MIOpenDriver line, in quotes.",
+    ),
+]
 Dtype = Annotated[
     str | None,
     typer.Option(help="fp16, bf16, fp32, tf32 or fp8. Default: bf16, and fp32 on a CPU."),
 ]
-Layout = Annotated[str, typer.Option(help="NN, NT, TN or TT. NT stores B as [N,K].")]
+Layout = Annotated[
+    str | None,
+    typer.Option(help="NN, NT (the default: B is [N,K]), TN or TT; or NCHW (default) or NHWC."),
+]
+Direction = Annotated[
+    str | None, typer.Option(help="forward (the default), backward-data or backward-weights.")
+]
 Batch = Annotated[int, typer.Option(help="How many such products at once.")]
 Alpha = Annotated[float, typer.Option(help="Scales the product.")]
 Beta = Annotated[float, typer.Option(help="Adds this much of the old C.")]
@@ -48,17 +61,6 @@ def present_devices() -> dict[str, Hardware]:
 
 def named_or_present(hardware: str | None) -> str | Hardware:
     return hardware or next(iter(present_devices().values()))
-
-
-def sizes(shape: str, extra: list[str]) -> tuple[int, int, int]:
-    if unknown := [word for word in (shape, *extra) if re.match("-[-a-zA-Z]", word)]:
-        raise InvalidInputError(f"there is no option {unknown[0]}; see --help")
-    shape = " ".join((shape, *extra))
-    parts = re.split("[xX\N{MULTIPLICATION SIGN}]", shape)
-    if len(parts) != 3 or not all(re.fullmatch(r"\s*-?[0-9]{1,99}\s*", part) for part in parts):
-        raise InvalidInputError(f"{shape[:60]!r} is not a shape; write MxNxK, like 512x512x64")
-    m, n, k = map(int, parts)
-    return m, n, k
 
 
 def seconds(what: str, text: str) -> float:

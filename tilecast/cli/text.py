@@ -7,9 +7,11 @@ from collections.abc import Sequence
 
 from tabulate import tabulate
 
+import tilecast
 from tilecast import Gemm
 from tilecast.cli import learning_text
 from tilecast.cli.documents import Document
+from tilecast.kernels.operands import Problem
 from tilecast.kernels.trial import ATTEMPTED, FAILURES
 
 _MOST_TRIALS_SHOWN = 12
@@ -84,6 +86,9 @@ def _terms(solutions: Sequence[Document]) -> str:
 def tuning(document: Document) -> str:
     winner = document["winner"]
     lines = [f"Winner: {winner['kernel']} {_config(winner)}".rstrip(), _provenance(document)]
+    if len(firsts := document["best_per_family"]) > 1:
+        times = ", ".join(f"{each['kernel']} {each['time_us']:.1f}" for each in firsts)
+        lines.append(f"The best of each family that was timed, in us: {times}.")
     if document["incomplete"]:
         lines.append(f"Incomplete, and not stored as the best: {document['incomplete']}.")
     if document["miss"]:
@@ -135,7 +140,7 @@ def _provenance(document: Document) -> str:
         return f"{guess}; nothing was measured."
     if winner["time_us"] is None:
         return "From the frozen file, which has no time for this compiler and kernel version."
-    speed = _gemm(document).flops / winner["time_us"] / 1e6
+    speed = _problem(document).flops / winner["time_us"] / 1e6
     verb = "Replayed" if document["replayed"] else "Measured"
     measured = f"{verb} {winner['time_us']:.1f} us ({speed:.3g} TFLOP/s)"
     if document["source"] == "stored":
@@ -204,19 +209,23 @@ def _search(entry: Document) -> str:
     return ", ".join(filter(None, [*words, entry["chosen"] and "of chosen candidates"]))
 
 
-def _gemm(document: Document) -> Gemm:
-    return Gemm(**{name: value for name, value in document["problem"].items() if name != "op"})
+def _problem(document: Document) -> Problem:
+    fields = dict(document["problem"])
+    is_gemm = fields.pop("op") == "gemm"
+    return Gemm(**fields) if is_gemm else tilecast.Conv(**fields)
 
 
 def _heading(document: Document) -> str:
     hardware = document["hardware"]
     device = f"{hardware['product']}, {hardware['compute_units']} compute units"
     model = f"; model {document['model']}" if document["model"] else ""
-    return f"{_gemm(document)} on {device}{model}"
+    return f"{_problem(document)} on {device}{model}"
 
 
 def _config(entry: Document) -> str:
     knobs = dict(entry["config"])
+    # A convolution has the knobs of every GEMM that it could wrap, and 0 for those not in use.
+    knobs = {knob: value for knob, value in knobs.items() if value or "gemm" not in knobs}
     tile = "x".join(str(knobs.pop(k)) for k in ("block_m", "block_n", "block_k") if k in knobs)
     rest = (f"{_SHORT_KNOBS.get(knob, knob)}={value}" for knob, value in knobs.items())
     return " ".join([tile, *rest]).strip()

@@ -9,10 +9,11 @@ from typing import Annotated, Literal
 import typer
 
 import tilecast
-from tilecast import Gemm, Hardware, InvalidInputError, Selector, TuningError
+from tilecast import Hardware, InvalidInputError, Selector, TuningError
 from tilecast.cli import documents, engine, options, text
-from tilecast.cli.options import AsJson, ModelFile, named_or_present, sizes
+from tilecast.cli.options import AsJson, ModelFile, named_or_present
 from tilecast.cli.output import emit, working
+from tilecast.cli.problems import problem_from
 from tilecast.predictor.correction import SHORTLIST
 from tilecast.predictor.suitability import given_model
 
@@ -23,9 +24,8 @@ def rank(
     hardware: options.Described = None,
     k: Annotated[int, typer.Option("-k", help="How many to list.")] = 5,
     dtype: options.Dtype = None,
-    layout: Annotated[
-        str | None, typer.Option(help="NN, NT, TN or TT. Default: NT, or the library's.")
-    ] = None,
+    layout: options.Layout = None,
+    direction: options.Direction = None,
     batch: options.Batch = 1,
     alpha: options.Alpha = 1.0,
     beta: options.Beta = 0.0,
@@ -39,6 +39,8 @@ def rank(
     exclude: engine.Exclude = None,
     disable: engine.Disable = None,
     deterministic: engine.Deterministic = None,
+    winograd_only: engine.WinogradOnly = None,
+    direct_limit: engine.DirectLimit = None,
     workspace_limit: engine.WorkspaceLimit = None,
     explain: Annotated[
         bool, typer.Option("--explain", help="Show the model's terms and each rejection.")
@@ -46,7 +48,6 @@ def rank(
     as_json: AsJson = False,
 ) -> None:
     """Rank the kernels for a problem, with no device."""
-    m, n, depth = sizes(shape, context.args)
     chosen = None if model is None else given_model(model)
     loaded = chosen.taste.library if chosen and chosen.taste else None
     if library is not None:
@@ -57,7 +58,9 @@ def rank(
 
         device = hardware or hardware_for(loaded, None)
         loaded, layout = loaded if exact else loaded.without_winners(), layout or loaded.layout
-    problem = Gemm(m, n, depth, dtype, layout or "NT", batch, alpha, beta)
+    problem = problem_from(
+        shape, context.args, dtype, layout, direction, batch=batch, alpha=alpha, beta=beta
+    )
     with working("Ranking"):
         selector = Selector(
             device or named_or_present(None),
@@ -65,7 +68,13 @@ def rank(
             cus=cus,
             model=chosen,
             families=engine.families(family),
-            filters=engine.filters(exclude=exclude, disable=disable, deterministic=deterministic),
+            filters=engine.filters(
+                exclude=exclude,
+                disable=disable,
+                deterministic=deterministic,
+                winograd_only=winograd_only,
+                direct_limit=direct_limit,
+            ),
         )
         top = selector.find_top_solutions(problem, k, workspace_limit)
     emit(documents.ranking(selector, problem, top, explain), text.ranking, as_json)
@@ -81,7 +90,8 @@ def tune(
     ] = "5",
     mode: Annotated[str, typer.Option(help="guided, full or predict.")] = "guided",
     dtype: options.Dtype = None,
-    layout: options.Layout = "NT",
+    layout: options.Layout = None,
+    direction: options.Direction = None,
     batch: options.Batch = 1,
     alpha: options.Alpha = 1.0,
     beta: options.Beta = 0.0,
@@ -107,6 +117,8 @@ def tune(
     exclude: engine.Exclude = None,
     disable: engine.Disable = None,
     deterministic: engine.Deterministic = None,
+    winograd_only: engine.WinogradOnly = None,
+    direct_limit: engine.DirectLimit = None,
     naive_last: Annotated[bool, typer.Option(help="Time naive kernels only if need be.")] = True,
     workspace_limit: engine.WorkspaceLimit = None,
     warn_of_shortfall: Annotated[bool, typer.Option(help="When workspace is short.")] = True,
@@ -127,12 +139,17 @@ def tune(
     as_json: AsJson = False,
 ) -> None:
     """Time the model's top k on a device, and keep the winner."""
-    problem, count = Gemm(*sizes(shape, context.args), dtype, layout, batch, alpha, beta), _count(k)
+    problem = problem_from(
+        shape, context.args, dtype, layout, direction, batch=batch, alpha=alpha, beta=beta
+    )
+    count = _count(k)
     budget_s = None if budget is None else options.seconds("the budget", budget)
     filters = engine.filters(
         exclude=exclude,
         disable=disable,
         deterministic=deterministic,
+        winograd_only=winograd_only,
+        direct_limit=direct_limit,
         naive_last=naive_last,
         warn_of_shortfall=warn_of_shortfall,
         best_despite_shortfall=best_despite_shortfall,
@@ -183,7 +200,8 @@ def compile_top(
     hardware: options.Described = None,
     k: Annotated[int, typer.Option("-k", help="How many to build.")] = 5,
     dtype: options.Dtype = None,
-    layout: options.Layout = "NT",
+    layout: options.Layout = None,
+    direction: options.Direction = None,
     batch: options.Batch = 1,
     alpha: options.Alpha = 1.0,
     beta: options.Beta = 0.0,
@@ -195,7 +213,9 @@ def compile_top(
     as_json: AsJson = False,
 ) -> None:
     """Build the top k for a GPU that need not be present, and launch nothing."""
-    problem = Gemm(*sizes(shape, context.args), dtype, layout, batch, alpha, beta)
+    problem = problem_from(
+        shape, context.args, dtype, layout, direction, batch=batch, alpha=alpha, beta=beta
+    )
     with working(f"Compiling {problem}"):
         filters = engine.filters(exclude=exclude)
         selector = Selector(named_or_present(hardware), cus=cus, model=model, filters=filters)

@@ -5,13 +5,17 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache
-from typing import NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 from tilecast.files.sheets import Sheet, number, whole_number
 from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.catalogue import FAMILIES
+from tilecast.kernels.conv.catalogue import CONV_FAMILIES
+from tilecast.kernels.conv.problem import Conv
+from tilecast.kernels.conv.text import conv_from_text
+from tilecast.kernels.family import Family
 from tilecast.kernels.foreign import ForeignFamily, Value, value_of
 from tilecast.kernels.gemm import Gemm
 from tilecast.kernels.triton_families import TritonTiled
@@ -19,6 +23,8 @@ from tilecast.predictor.measurements import Problem
 from tilecast.predictor.provenance import Provenance
 
 GEMM_COLUMNS = ("m", "n", "k", "batch", "dtype", "layout", "beta")
+# In place of those, a convolution has its short form.
+CONV_COLUMN = "conv"
 TRIAL_COLUMNS = ("time_us", "samples", "status")
 ORIGIN_COLUMNS = (*Provenance._fields, "table_version")
 PREDICTION_COLUMNS = ("predicted_us", "rank")
@@ -26,6 +32,7 @@ PREDICTION_COLUMNS = ("predicted_us", "rank")
 _PUNCTUATED_NUMBER = re.compile(r"-?[0-9.]+([,\s'][0-9.]+)+")
 _KNOB_DEFAULTS = {"group_m": "8"}
 _EVERY_KNOB = tuple(dict.fromkeys(knob for family in FAMILIES for knob in family.knobs))
+_CONV_KNOBS = tuple(dict.fromkeys(knob for family in CONV_FAMILIES for knob in family.knobs))
 
 
 class Schema(NamedTuple):
@@ -65,6 +72,7 @@ def warn_of_repeats(sheet: Sheet, schema: Schema, repeats: int) -> None:
     known = _metadata(sheet) | schema.own_columns
     knobs = _EVERY_KNOB if "kernel" in sheet.names else TritonTiled.knobs
     known |= set() if schema.problem else {*GEMM_COLUMNS, "kernel", *knobs}
+    known |= {CONV_COLUMN, *_CONV_KNOBS} if CONV_COLUMN in sheet.names else set()
     if repeats and (unused := [title for title in sheet.titles if title.lower() not in known]):
         warnings.warn(
             f"{sheet.path}: {repeats:,} rows count as repeats, because {', '.join(unused)} is "
@@ -86,7 +94,12 @@ class RowReader(NamedTuple):
 
 def row_reader(sheet: Sheet, schema: Schema) -> RowReader:
     if schema.problem is None or schema.family is None:
-        return RowReader(gemm_reader(sheet, schema.default_dtype), _candidate_reader(sheet))
+        if CONV_COLUMN in sheet.names:
+            _require(sheet, ["kernel"], "add it")
+            candidates = _candidate_reader(sheet, CONV_FAMILIES, _CONV_KNOBS)
+            return RowReader(conv_reader(sheet, schema.default_dtype), candidates)
+        gemms = gemm_reader(sheet, schema.default_dtype)
+        return RowReader(gemms, _candidate_reader(sheet, FAMILIES, _EVERY_KNOB))
     family = schema.family
     _require(sheet, [*schema.problem, *family.knobs], "add it to the header")
     problem_cells, knob_cells = sheet.cells(schema.problem), sheet.cells([*family.knobs])
@@ -116,12 +129,19 @@ def gemm_reader(sheet: Sheet, dtype: str, layout: str = "NT") -> Callable[[list[
     return lambda row: problem(cells(row))
 
 
-def _candidate_reader(sheet: Sheet) -> Callable[[list[str]], Candidate]:
+def conv_reader(sheet: Sheet, dtype: str) -> Callable[[list[str]], Conv]:
+    cells, problem = sheet.cells([CONV_COLUMN]), cache(partial(conv_from_text, dtype=dtype))
+    return lambda row: problem(*cells(row))
+
+
+def _candidate_reader(
+    sheet: Sheet, known: Sequence[Family], every_knob: Sequence[str]
+) -> Callable[[list[str]], Candidate]:
     if "kernel" not in sheet.names:
         needed = [knob for knob in TritonTiled.knobs if knob not in _KNOB_DEFAULTS]
         _require(sheet, needed, "add it, or for another kernel name the problem's with --problem")
-    cells = sheet.cells(("kernel", *_EVERY_KNOB))
-    families = {family.name: family for family in FAMILIES}
+    cells = sheet.cells(("kernel", *every_knob))
+    families = {family.name: family for family in known}
 
     @cache
     def candidate(given: tuple[str, ...]) -> Candidate:
@@ -131,15 +151,19 @@ def _candidate_reader(sheet: Sheet) -> Callable[[list[str]], Candidate]:
                 f"the kernel {kernel!r} is none of {', '.join(families)}; for a kernel of your "
                 "own, name the problem's columns with --problem"
             )
-        knobs = dict(zip(_EVERY_KNOB, given[1:], strict=True))
+        knobs = dict(zip(every_knob, given[1:], strict=True))
         filled = (knobs[name].strip() or _KNOB_DEFAULTS.get(name, "") for name in family.knobs)
         return Candidate(family, tuple(map(_setting, family.knobs.items(), filled)))
 
     return lambda row: candidate(cells(row))
 
 
-def _setting(knob: tuple[str, Sequence[int]], cell: str) -> int:
+def _setting(knob: tuple[str, Sequence[Any]], cell: str) -> Any:
     name, legal = knob
+    if isinstance(legal[0], str):
+        if cell not in legal:
+            raise InvalidInputError(f"{name} is {cell!r}; write one of {', '.join(legal)}")
+        return cell
     return 0 if 0 in legal and cell in ("0", "0.0") else whole_number(name, cell)
 
 

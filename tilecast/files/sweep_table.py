@@ -10,12 +10,19 @@ import zlib
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from tilecast.files.columns import GEMM_COLUMNS, ORIGIN_COLUMNS, TRIAL_COLUMNS, gemm_reader
+from tilecast.files.columns import (
+    CONV_COLUMN,
+    GEMM_COLUMNS,
+    ORIGIN_COLUMNS,
+    TRIAL_COLUMNS,
+    conv_reader,
+    gemm_reader,
+)
 from tilecast.files.tables import FORMAT_VERSION, open_table, origin_of
 from tilecast.hardware_models.errors import InvalidInputError, TilecastError
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.family import Family
-from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import Problem
 from tilecast.kernels.trial import ATTEMPTED, Trial
 from tilecast.predictor.provenance import Provenance
 
@@ -27,11 +34,13 @@ class SweepTable:
     """Valid after every problem. If it is gzipped, each problem is a gzip member of its own."""
 
     def __init__(self, path: Path, families: Iterable[Family], provenance: Provenance) -> None:
-        self._path, self._provenance = path, provenance
+        self._path, self._provenance, families = path, provenance, list(families)
+        self._is_conv = any(family.operation == "conv" for family in families)
         self._compressed = path.suffix.lower() == ".gz"
         self._knobs = list(dict.fromkeys(knob for family in families for knob in family.knobs))
-        header = [*GEMM_COLUMNS, "kernel", *self._knobs, *TRIAL_COLUMNS, *ORIGIN_COLUMNS]
-        self._tried: dict[Gemm, set[tuple[str, ...]]] = {}
+        columns = [CONV_COLUMN] if self._is_conv else GEMM_COLUMNS
+        header = [*columns, "kernel", *self._knobs, *TRIAL_COLUMNS, *ORIGIN_COLUMNS]
+        self._tried: dict[Problem, set[tuple[str, ...]]] = {}
         names = [name.lower() for name in header]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise InvalidInputError(f"a table has a column {repeated[0]} already; rename that knob")
@@ -45,13 +54,13 @@ class SweepTable:
                 f"cannot write {path}: {error.strerror}; choose another"
             ) from None
 
-    def has(self, problem: Gemm, candidates: Collection[Candidate]) -> bool:
+    def has(self, problem: Problem, candidates: Collection[Candidate]) -> bool:
         return problem in self._tried and self._tried[problem].issuperset(
             map(self._cells, candidates)
         )
 
-    def add(self, problem: Gemm, trials: Sequence[Trial]) -> None:
-        sizes = [getattr(problem, name) for name in GEMM_COLUMNS]
+    def add(self, problem: Problem, trials: Sequence[Trial]) -> None:
+        sizes = [problem] if self._is_conv else [getattr(problem, name) for name in GEMM_COLUMNS]
         rows = (
             [
                 *sizes,
@@ -99,7 +108,10 @@ class SweepTable:
 
     def _read_tried(self) -> None:
         sheet = open_table(self._path)
-        problem, origin = gemm_reader(sheet, "bf16"), sheet.cells(ORIGIN_COLUMNS)
+        problem, origin = (
+            (conv_reader if self._is_conv else gemm_reader)(sheet, "bf16"),
+            sheet.cells(ORIGIN_COLUMNS),
+        )
         candidate, origins = sheet.cells(["kernel", *self._knobs]), set()
         with sheet.reading() as rows:
             for row in rows:

@@ -10,7 +10,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilecast.files.columns import PREDICTION_COLUMNS, Schema, row_reader, warn_of_repeats
+from tilecast.files.columns import (
+    CONV_COLUMN,
+    PREDICTION_COLUMNS,
+    Schema,
+    row_reader,
+    warn_of_repeats,
+)
 from tilecast.files.sheets import Sheet
 from tilecast.files.tables import open_table
 from tilecast.hardware_models.errors import InvalidInputError
@@ -61,7 +67,7 @@ def predict(
         return _predict_library(library, device, given_model(model or "none"), target)
     ranker = chosen_model(model, device)
     schema = schema_for(device, None, None, ranker)
-    columns = (*(schema.problem or ("m", "n", "k")), "time_us")
+    columns = (*(schema.problem or ("m", "n", "k", CONV_COLUMN)), "time_us")
     sheet = open_table(path, columns)
     if sheet.implied_problem and ranker.encoding is None:
         raise InvalidInputError(

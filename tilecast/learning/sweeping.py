@@ -10,13 +10,14 @@ from dataclasses import dataclass, replace
 from tilecast.files.sweep_table import SweepTable
 from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning, UnavailableError
 from tilecast.hardware_models.paths import PathLike, user_path
-from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import Problem, operation_of, without_alpha
 from tilecast.kernels.trial import Trial
 from tilecast.ledger import unbuildable_family
 from tilecast.offers import Offers
 from tilecast.request import Request
 from tilecast.results import TuningError
 from tilecast.selector import Selector
+from tilecast.store.stored_trials import provenance_of
 
 # Checking and sampling a candidate take about this long, beyond its own launches.
 _OVERHEAD_US = 200.0
@@ -40,7 +41,7 @@ class SweepProgress:
 
 def sweep(
     selector: Selector,
-    problems: Iterable[Gemm],
+    problems: Iterable[Problem],
     output: PathLike,
     *,
     budget_s: float | None = None,
@@ -59,10 +60,14 @@ def sweep(
     # No model describes the vendor's library, so its rows would train nothing.
     choice = selector._offers.choice._replace(vendor=None)
     offers = Offers(selector.hardware, selector.model, choice, whole_catalogue=True)
-    # A table has no alpha, which costs a kernel nothing.
-    wanted = dict.fromkeys(replace(selector._gemm(problem), alpha=1.0) for problem in problems)
+    wanted = dict.fromkeys(without_alpha(selector._settled(problem)) for problem in problems)
+    if len(operations := set(map(operation_of, wanted))) > 1:
+        raise InvalidInputError("a table holds GEMMs or convolutions; sweep each into its own")
+    operation = next(iter(operations), "gemm")
     path = user_path(output, "the output")
-    table = SweepTable(path, offers.families, records.provenance)
+    table = SweepTable(
+        path, offers.families_of(operation), provenance_of(records.conditions_of(operation))
+    )
     work = {}
     for problem in wanted:
         ranked = [
@@ -93,7 +98,7 @@ def sweep(
 
 
 def _sweep_one(
-    selector: Selector, offers: Offers, problem: Gemm, table: SweepTable
+    selector: Selector, offers: Offers, problem: Problem, table: SweepTable
 ) -> float | None:
     """The seconds spent measuring, or None if the problem had to be passed over."""
     request = Request(None, "full", selector._scope(), uses_store=False)
@@ -113,7 +118,7 @@ def _sweep_one(
     return result.measure_s
 
 
-def _pass_over(problem: Gemm, cause: object) -> None:
+def _pass_over(problem: Problem, cause: object) -> None:
     warnings.warn(f"passing over {problem}: {cause}", TilecastWarning, stacklevel=1)
 
 

@@ -108,8 +108,8 @@ def _stored(folder: PathLike, hardware: Hardware) -> tuple[Measurements, ModelSh
         raise InvalidInputError(f"there is no store {path}; tune something into it first")
     with closing(Settings.from_environment().open_store(path)) as store:
         if conditions := newest_conditions(store, hardware):
-            return stored_measurements(store, conditions), ModelShelf(path, conditions)
-        if others := store.entries_like("gemm "):
+            return stored_measurements(store, *conditions), ModelShelf(path, conditions[0])
+        if others := [*store.entries_like("gemm "), *store.entries_like("conv ")]:
             raise InvalidInputError(
                 f"the store {path} has no trials on {hardware.name}, and its latest are on "
                 f"{others[0].key.device}; give that as --hardware"

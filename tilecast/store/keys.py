@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 
 from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import Problem
 from tilecast.store.entries import Entry, Key
 
 PROBLEM_KEY = re.compile(
@@ -19,12 +20,16 @@ def autotune_prefix(kernel: str) -> str:
     return f"triton {kernel} "
 
 
-def sizes_key(problem: Gemm) -> str:
+def sizes_key(problem: Problem) -> str:
+    """Its first two words."""
+    if not isinstance(problem, Gemm):
+        return " ".join(str(problem).split()[:2]) + " "
     return f"gemm {problem.m}x{problem.n}x{problem.k} "
 
 
-def problem_key(problem: Gemm) -> str:
-    p = problem
+def problem_key(problem: Problem) -> str:
+    if not isinstance(p := problem, Gemm):
+        return str(problem)
     alpha, beta = _scale_key(p.alpha), _scale_key(p.beta)
     return f"{sizes_key(p)}{p.dtype} {p.layout} batch={p.batch} alpha={alpha} beta={beta}"
 
@@ -60,7 +65,8 @@ def differences(then: Key, now: Key) -> list[str]:
 
 def _fields(key: Key) -> dict[str, object]:
     problem = PROBLEM_KEY.fullmatch(key.problem)
-    return (problem.groupdict() if problem else {}) | {
+    conv = {"convolution": key.problem} if key.problem.startswith("conv ") else {}
+    return (problem.groupdict() if problem else conv) | {
         "device": key.device,
         "compute-unit count": key.compute_units,
         "compiler": key.compiler,

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import statistics
 from collections import defaultdict
-from functools import cache
+from functools import cache, reduce
+from itertools import chain
 
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
-from tilecast.kernels.catalogue import candidate_from, has_counts
+from tilecast.kernels.catalogue import FAMILIES, candidate_from, has_counts
+from tilecast.kernels.conv.catalogue import CONV_FAMILIES, vendor_convs
+from tilecast.kernels.conv.text import conv_from_text
 from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import OPERATIONS, Problem
 from tilecast.kernels.vendor_family import VENDOR
 from tilecast.predictor.measurements import Measurements
 from tilecast.predictor.provenance import Provenance
@@ -18,46 +22,55 @@ from tilecast.store.entries import Conditions, standing, stored_config
 from tilecast.store.folder import Store
 from tilecast.store.keys import PROBLEM_KEY
 
+# No model describes these, so their times train nothing.
+_VENDORS = {each.kernel for each in (VENDOR, *vendor_convs().values())}
 
-def stored_measurements(store: Store, conditions: Conditions) -> Measurements:
-    """Completed measurements only. A candidate that was timed more than once gives its median."""
-    taken: dict[Gemm, dict[Candidate, list[float]]] = defaultdict(lambda: defaultdict(list))
+
+def stored_measurements(store: Store, *conditions: Conditions) -> Measurements:
+    """Completed measurements only. A candidate that was timed more than once gives its median.
+
+    The `conditions` differ only in their kernels: each operation has its own.
+    """
+    taken: dict[Problem, dict[Candidate, list[float]]] = defaultdict(lambda: defaultdict(list))
     problem_of, candidate_of = cache(_problem), cache(_candidate)
-    for key, kernel, config, time_us in store.timed_trials(conditions):
+    for key, kernel, config, time_us in chain(*map(store.timed_trials, dict.fromkeys(conditions))):
         if (problem := problem_of(key)) and (candidate := candidate_of(kernel, config)):
             taken[problem][candidate].append(time_us)
     times = {
         problem: {candidate: statistics.median(each) for candidate, each in row.items()}
         for problem, row in taken.items()
     }
-    return Measurements(times, provenance=provenance_of(conditions))
+    return Measurements(times, provenance=reduce(Provenance.joined, map(provenance_of, conditions)))
 
 
 def provenance_of(conditions: Conditions) -> Provenance:
     device, _, compiler, timing, kernels = conditions
     # Builds of one version differ too little for a model to care.
     compiler = compiler.partition(";")[0]
-    trained = (each for each in kernels.split() if not each.startswith(f"{VENDOR.kernel}@"))
+    trained = (each for each in kernels.split() if each.partition("@")[0] not in _VENDORS)
     return Provenance(device, compiler, timing, " ".join(trained))
 
 
-def newest_conditions(store: Store, hardware: Hardware) -> Conditions | None:
-    """Of the latest search on a device that `hardware` describes."""
+def newest_conditions(store: Store, hardware: Hardware) -> list[Conditions]:
+    """Of each operation's latest search on a device that `hardware` describes, latest first."""
 
     def describes(conditions: Conditions) -> bool:
         whole = conditions.compute_units == hardware.limits.compute_units
         return whole and provenance_of(conditions).is_from(hardware)
 
-    searches = standing(store.entries_like("gemm "))
-    return next(filter(describes, (each.key.conditions for each in searches)), None)
+    by_operation = (standing(store.entries_like(f"{operation} ")) for operation in OPERATIONS)
+    latest = (next((e for e in each if describes(e.key.conditions)), None) for each in by_operation)
+    found = sorted(filter(None, latest), key=lambda entry: entry.created_utc, reverse=True)
+    newest = [entry.key.conditions for entry in found]
+    return [each for each in newest if each[:-1] == newest[0][:-1]]
 
 
-def _problem(key: str) -> Gemm | None:
+def _problem(key: str) -> Problem | None:
     """None for a row that was edited into nonsense. The same goes for `_candidate`."""
-    if not (match := PROBLEM_KEY.fullmatch(str(key))):
-        return None
-    m, n, k, dtype, layout, batch, _, beta = match.groups()
     try:
+        if not (match := PROBLEM_KEY.fullmatch(str(key))):
+            return conv_from_text(str(key))
+        m, n, k, dtype, layout, batch, _, beta = match.groups()
         return Gemm(int(m), int(n), int(k), dtype, layout, int(batch), beta=float(beta != "0"))
     except InvalidInputError:
         return None
@@ -66,5 +79,5 @@ def _problem(key: str) -> Gemm | None:
 def _candidate(kernel: str, config: str) -> Candidate | None:
     if (knobs := stored_config(config)) is None:
         return None
-    candidate = candidate_from(kernel, knobs)
+    candidate = candidate_from(kernel, knobs, (*FAMILIES, *CONV_FAMILIES))
     return candidate if candidate and has_counts(candidate) else None

@@ -1,0 +1,58 @@
+"""The problem that a command line names."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from tilecast import Gemm, InvalidInputError
+from tilecast.hardware_models.errors import warn
+from tilecast.kernels.operands import Problem
+
+_GEMM_DEFAULTS = {"batch": 1, "alpha": 1.0, "beta": 0.0}
+
+
+def problem_from(
+    shape: str,
+    extra: list[str],
+    dtype: str | None,
+    layout: str | None,
+    direction: str | None,
+    **gemm: Any,
+) -> Problem:
+    """`extra` are the further words, and `gemm` the options that only a GEMM takes."""
+    if unknown := [word for word in (shape, *extra) if re.match("-[-a-zA-Z]", word)]:
+        hint = "put a MIOpenDriver line in quotes" if is_conv(shape) else "see --help"
+        raise InvalidInputError(f"there is no option {unknown[0]}; {hint}")
+    text = " ".join((shape, *extra))
+    if not is_conv(text):
+        if direction:
+            raise InvalidInputError("--direction is for a convolution; leave it out")
+        return Gemm(*_sizes(text), dtype, layout or "NT", **gemm)
+    if stray := [name for name, value in gemm.items() if value != _GEMM_DEFAULTS[name]]:
+        raise InvalidInputError(f"--{stray[0]} is for a GEMM; leave it out")
+    return _conv(text, dtype=dtype, layout=layout, direction=direction)
+
+
+def is_conv(text: str) -> bool:
+    return bool(re.match(r"\s*conv|.*MIOpenDriver", text, re.IGNORECASE))
+
+
+def _conv(text: str, **options: Any) -> Problem:
+    """The options take precedence over the text."""
+    from tilecast.files.miopen_driver import convs_of_line, is_driver_line
+    from tilecast.kernels.conv.text import conv_from_text
+
+    first, *others = convs_of_line(text) if is_driver_line(text) else [conv_from_text(text)]
+    if others and not options["direction"]:
+        warn(f"the line asks for several directions; this is {first.direction}, unless --direction")
+    return replace(first, **{name: value for name, value in options.items() if value})
+
+
+def _sizes(shape: str) -> tuple[int, int, int]:
+    parts = re.split("[xX\N{MULTIPLICATION SIGN}]", shape)
+    if len(parts) != 3 or not all(re.fullmatch(r"\s*-?[0-9]{1,99}\s*", part) for part in parts):
+        raise InvalidInputError(f"{shape[:60]!r} is not a shape; write MxNxK, like 512x512x64")
+    m, n, k = map(int, parts)
+    return m, n, k
