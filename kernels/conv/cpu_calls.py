@@ -1,0 +1,131 @@
+"""The calls that carry out a convolution with each CPU family."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tilecast.kernels.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ROLES, Conv
+from tilecast.kernels.conv.staging import Staging
+from tilecast.kernels.family import Buffers, Call
+from tilecast.kernels.gemm import operand_shapes
+from tilecast.kernels.reference import Array
+
+# The matrices that are the GEMM's A, B and C.
+_OPERANDS = {FORWARD: "wxy", BACKWARD_DATA: "wyx", BACKWARD_WEIGHTS: "yxw"}
+
+
+def _channels_first(problem: Conv, buffers: Buffers) -> dict[str, Array]:
+    """Views of `x`, `w` and `y`."""
+    axes = (0, 3, 1, 2) if problem.layout == "NHWC" else (0, 1, 2, 3)
+    stored = zip(ROLES[problem.direction], buffers[:3], strict=True)
+    return {name: array.reshape(problem.shapes[name]).transpose(axes) for name, array in stored}
+
+
+class Im2colCall:
+    """Its patches are `[channel, tap, image, pixel]`, so that a copy's runs are whole rows."""
+
+    def __init__(
+        self, problem: Conv, plan: Staging, bind_gemm: Callable[[Buffers], Call], buffers: Buffers
+    ) -> None:
+        def part(name: str, *shape: int) -> Array:
+            start = plan.region(name).offset_bytes
+            floats: Array = buffers.workspace[start : start + plan.parts[name]].view(np.float32)
+            return floats.reshape(shape)
+
+        self._direction, self._taps = problem.direction, list(_taps(problem))
+        self._chunks = [slice(at, at + plan.images) for at in range(0, problem.n, plan.images)]
+        tensors = _channels_first(problem, buffers)
+        self._x, self._y = (tensors[name].swapaxes(0, 1) for name in "xy")
+        self._w, self._is_padded = tensors["w"], any(problem.padding)
+        self._patches = part("x", problem.c, *problem.filter, plan.images, *problem.out_size)
+        self._filters = part("w", *self._w.shape)
+        self._outputs = part("y", problem.k, plan.images, *problem.out_size)
+        is_image = problem.direction == BACKWARD_DATA
+        self._sums = part("sums", *((problem.c, plan.images, *problem.size) if is_image else (-1,)))
+        shapes = zip(_OPERANDS[problem.direction], operand_shapes(plan.gemm).values(), strict=True)
+        a, b, c = (part(name, *shape) for name, shape in shapes)
+        self._multiply = bind_gemm(Buffers(a, b, c, buffers.workspace[plan.size_bytes :]))
+
+    def __call__(self) -> None:
+        # As on a GPU, a result too large for its type is infinite, with no warning.
+        with np.errstate(over="ignore", invalid="ignore"):
+            getattr(self, f"_{self._direction}")()
+
+    def _forward(self) -> None:
+        self._filters[...] = self._w
+        for chunk in self._chunks:
+            self._gather(chunk)
+            self._multiply()
+            self._y[:, chunk] = self._outputs
+
+    def _backward_data(self) -> None:
+        self._filters[...] = self._w
+        for chunk in self._chunks:
+            self._outputs[...] = self._y[:, chunk]
+            self._multiply()
+            self._sums.fill(0)
+            for in_patches, in_image in self._taps:
+                self._sums[in_image] += self._patches[in_patches]
+            self._x[:, chunk] = self._sums
+
+    def _backward_weights(self) -> None:
+        self._sums.fill(0)
+        for chunk in self._chunks:
+            self._gather(chunk)
+            self._outputs[...] = self._y[:, chunk]
+            self._multiply()
+            self._sums += self._filters.ravel()
+        self._w[...] = self._sums.reshape(self._w.shape)
+
+    def _gather(self, chunk: slice) -> None:
+        if self._is_padded:
+            self._patches.fill(0)
+        for in_patches, in_image in self._taps:
+            self._patches[in_patches] = self._x[:, chunk][in_image]
+
+
+def _taps(problem: Conv) -> Iterator[tuple[Any, Any]]:
+    """For each tap that meets the image: an index into the patches, and one into the images."""
+    every = slice(None)
+    for (r, p, h), (s, q, w) in itertools.product(_spans(problem, 0), _spans(problem, 1)):
+        yield (every, r, s, every, p, q), (every, every, h, w)
+
+
+def _spans(problem: Conv, axis: int) -> Iterator[tuple[int, slice, slice]]:
+    step, outputs = problem.stride[axis], np.arange(problem.out_size[axis])
+    for tap in range(problem.filter[axis]):
+        inputs = outputs * step + tap * problem.dilation[axis] - problem.padding[axis]
+        if (met := np.flatnonzero((inputs >= 0) & (inputs < problem.size[axis]))).size:
+            first, last = met[0], met[-1]
+            yield tap, slice(first, last + 1), slice(inputs[first], inputs[last] + 1, step)
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("size", ctypes.c_int64 * 4),
+        ("stride", ctypes.c_int64 * 4),
+    )
+
+
+class _Job(ctypes.Structure):
+    """`Job` in conv_cpu.c."""
+
+    _fields_ = (("tensors", _Tensor * 3), ("geometry", ctypes.c_int64 * 7))
+
+
+def naive_call(library: ctypes.CDLL, problem: Conv, buffers: Buffers) -> Call:
+    views = _channels_first(problem, buffers)
+    tensors = tuple(
+        _Tensor(each.ctypes.data, each.shape, tuple(step // each.itemsize for step in each.strides))
+        for each in (views[name] for name in "xwy")
+    )
+    job = _Job(tensors, (*problem.stride, *problem.padding, *problem.dilation, problem.groups))
+    job.buffers = buffers  # The job holds only their addresses.
+    return partial(library.convolve, ctypes.byref(job))

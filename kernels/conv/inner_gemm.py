@@ -1,0 +1,156 @@
+"""What the families that are built around a tuned GEMM share: its knobs, and its launches."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.hardware_models.hardware import Hardware
+from tilecast.kernels.applicability import MAX_WORKSPACE_BYTES, workspace_shortfall
+from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.catalogue import FAMILIES, kernel_versions
+from tilecast.kernels.conv.family import BestGemms, ConvFamily, Product, TritonConvFamily
+from tilecast.kernels.conv.problem import Conv
+from tilecast.kernels.conv.staging import MOST_CHUNK_ELEMENTS, Staging, image_elements
+from tilecast.kernels.family import Config
+from tilecast.kernels.gemm import variant_of
+from tilecast.kernels.launch import Argument, Launch, Region, Tiles
+from tilecast.kernels.tiled_family import TiledFamily, tiling_of
+from tilecast.kernels.tiling import Column
+from tilecast.kernels.triton_families import TritonFamily, TritonSpecialised
+
+# Enough to get past the best few when all of those are unfit.
+_LONG_LIST = 256
+
+
+def gemm_families(on_cpu: bool) -> dict[str, TiledFamily]:
+    return {each.name: each for each in FAMILIES if each.on_cpu == on_cpu}
+
+
+def joint_knobs(families: Mapping[str, TiledFamily]) -> Mapping[str, Sequence[Any]]:
+    """`gemm` names the family. A knob that it lacks is 0, and the defaults are the first one's."""
+    first, *_ = families.values()
+    legal: dict[str, list[Any]] = {"gemm": list(families)}
+    for family in families.values():
+        for knob, values in family.knobs.items():
+            legal.setdefault(knob, [] if knob in first.knobs else [0]).extend([*values, 0])
+    return MappingProxyType({knob: tuple(dict.fromkeys(each)) for knob, each in legal.items()})
+
+
+class AroundGemm(ConvFamily):
+    """The problem alone decides the GEMM, so that one `Product` describes every candidate."""
+
+    gemms: Mapping[str, TiledFamily]
+    offered = 8
+
+    @abstractmethod
+    def staging(self, problem: Conv) -> Staging: ...
+
+    def inner(self, config: Config) -> Candidate:
+        family = self.gemms[config["gemm"]]
+        return Candidate(family, tuple(int(config[knob]) for knob in family.knobs))
+
+    def refusal(self, problem: Conv, hardware: Hardware) -> str | None:
+        if reason := super().refusal(problem, hardware):
+            return reason
+        if image_elements(problem) > MOST_CHUNK_ELEMENTS:
+            return f"takes no image of over {MOST_CHUNK_ELEMENTS:,} elements"
+        try:
+            return workspace_shortfall(self.staging(problem).size_bytes, MAX_WORKSPACE_BYTES)
+        except InvalidInputError:
+            return "its matrices would be larger than any device holds"
+
+    def why_not(self, config: Config, problem: Conv, hardware: Hardware) -> str | None:
+        if reason := self.refusal(problem, hardware):
+            return reason
+        inner, staging = self.inner(config), self.staging(problem)
+        if reason := inner.why_not(staging.gemm, hardware):
+            return f"its GEMM, {staging.gemm}: {reason}"
+        is_unsplit = isinstance(inner.family, TritonSpecialised) and config["split_k"] == 1
+        if staging.keeps_fp32 and is_unsplit:
+            return "its GEMM's sums must stay in fp32, which this kernel does only when split"
+        return workspace_shortfall(self.workspace_bytes(config, problem), MAX_WORKSPACE_BYTES)
+
+    def workspace_bytes(self, config: Config, problem: Conv) -> int:
+        inner, staging = self.inner(config), self.staging(problem)
+        return staging.size_bytes + inner.family.workspace_bytes(inner.config, staging.gemm)
+
+    def space(
+        self, problem: Conv, hardware: Hardware, best_gemms: BestGemms
+    ) -> Iterable[tuple[Any, ...]]:
+        gemm = self.staging(problem).gemm
+        found: dict[tuple[Any, ...], None] = {}
+        for count in (self.offered, _LONG_LIST):
+            best = best_gemms(gemm, count)
+            for each in best:
+                config = dict.fromkeys(self.knobs, 0) | each.config | {"gemm": each.kernel}
+                if each.kernel in self.gemms and not self.why_not(config, problem, hardware):
+                    found[tuple(config.values())] = None
+                if len(found) == self.offered:
+                    return list(found)
+            if len(best) < count:
+                break
+        return list(found)
+
+    def product(self, knobs: Mapping[str, Column], problem: Conv, hardware: Hardware) -> Product:
+        """Of one chunk."""
+        gemm, rows = self.staging(problem).gemm, zip(*knobs.values(), strict=True)
+        inner = [self.inner(dict(zip(knobs, row, strict=True))) for row in rows]
+        return Product(gemm, tiling_of(inner, hardware, variant_of(gemm)))
+
+
+class AroundTritonGemm(AroundGemm, TritonConvFamily):
+    gemms = gemm_families(on_cpu=False)
+    knobs = joint_knobs(gemms)
+
+    @property
+    def version(self) -> str:
+        return joint_version(super().version, self.gemms)
+
+    def gemm_launches(
+        self,
+        config: Config,
+        staging: Staging,
+        hardware: Hardware,
+        operands: Sequence[Region],
+        bias: bool = False,
+    ) -> list[Launch]:
+        """`operands` says where its A, B and C are. Its own workspace follows ours."""
+        inner = self.inner(config)
+        assert isinstance(inner.family, TritonFamily)
+        places = dict(zip("abc", operands, strict=True))
+        places["workspace"] = Region("workspace", staging.size_bytes)
+        launches = inner.family.launches(inner.config, staging.gemm, hardware, bias)
+        if staging.keeps_fp32:
+            launches = [_writing_fp32(each) for each in launches]
+        return [
+            each._replace(arguments=tuple(_moved(value, places) for value in each.arguments))
+            for each in launches
+        ]
+
+
+def joint_version(own: str, gemms: Mapping[str, TiledFamily]) -> str:
+    import hashlib
+
+    return hashlib.sha256(f"{own} {kernel_versions(gemms.values())}".encode()).hexdigest()[:12]
+
+
+def _writing_fp32(launch: Launch) -> Launch:
+    """The kernels round their sums to whatever type C's pointer has."""
+    parameters = tuple(
+        parameter._replace(type="*fp32") if value == "c" else parameter
+        for parameter, value in zip(launch.kernel.parameters, launch.arguments, strict=True)
+    )
+    return launch._replace(kernel=launch.kernel._replace(parameters=parameters))
+
+
+def _moved(value: Argument, places: Mapping[str, Region]) -> Argument:
+    if isinstance(value, str):
+        return places.get(value, value)
+    if isinstance(value, Tiles | Region):
+        name, start = places[value.buffer]
+        return value._replace(buffer=name, offset_bytes=start + value.offset_bytes)
+    return value
