@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from tilecast.bench.tools import Compilers, Tools
 from tilecast.hardware_models.errors import DeviceError, InvalidInputError
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.conv.family import TritonConvFamily
 from tilecast.kernels.gemm import VECTOR_BYTES
 from tilecast.kernels.launch import TritonKernel
 from tilecast.kernels.operands import Problem
@@ -86,10 +88,10 @@ class GpuRuntime(Builder):
         if isinstance(arrays["c"], np.ndarray) and dense["c"] is not arrays["c"]:
             arrays["c"][...] = dense["c"]
 
-    def launcher(self, problem: Problem, candidate: Candidate, bias: bool = False) -> Launcher:
+    def launcher(self, problem: Any, candidate: Candidate, bias: bool = False) -> Launcher:
         """Builds one of tilecast's own Triton kernels. It neither allocates nor waits."""
         family, config = candidate.family, candidate.config
-        assert isinstance(family, TritonFamily)
+        assert isinstance(family, TritonFamily | TritonConvFamily)
         # Or a run of single kernels would count as one large batch, and start a process pool.
         self._compilers.triton.begin_batch()
         with blaming(candidate, Status.COMPILE_FAILED, "its build"):

@@ -66,7 +66,7 @@ class IsolatedRuntime:
         self._spare = spare
         self._worker: WorkerProcess | None = None
         # What the present worker has built for the latest problem.
-        self._built: tuple[Gemm | None, set[Candidate]] = (None, set())
+        self._built: tuple[Problem | None, set[Candidate]] = (None, set())
 
     def worker(self) -> WorkerProcess:
         """A new one if the last has died."""

@@ -1,4 +1,4 @@
-"""The analytical model of a convolution: the GEMM model for its products, and traffic for the rest."""
+"""The analytical model of a convolution: the GEMM model for products, and traffic for the rest."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the learned correction sees of a convolution. Saved models depend on these, in this order."""
+"""What the learned correction sees of a convolution. Saved models depend on these, in order."""
 
 from __future__ import annotations
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from tilecast.results import Explanation
 
 # A model of a kernel that it knows only from a table takes a mapping of that table's columns.
-Asked = Gemm | Mapping[str, Any]
+Asked = Problem | Mapping[str, Any]
 # Each key begins with its problem's.
 Cache = OrderedDict[tuple[Any, ...], Any]
 CACHE_SIZE = 4096
@@ -192,8 +192,8 @@ class Lookup:
         if type(problem) is not Gemm or not problem.dtype:
             problem = self._settled(problem)
         knowledge = self._knowledge(problem, scope)
-        is_plain = knowledge is NO_KNOWLEDGE and offers.is_plain and type(problem) is Gemm
-        if is_plain and not (scope and scope.rules):
+        is_plain = knowledge is NO_KNOWLEDGE and offers.is_plain
+        if is_plain and type(problem) is Gemm and not (scope and scope.rules):
             top = rankers.ranker(problem).top(problem, k)
             if len(top) == k:
                 return top

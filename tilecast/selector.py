@@ -306,7 +306,7 @@ class Selector(Lookup):
         return TuneResult(best[0], "predicted", note=best.note, miss=miss)
 
     def _settles(self, problem: Problem, known: Known, request: Request, may_build: bool) -> bool:
-        if known.source == "partial" or self._wants_more(known, request):
+        if known.source == "partial" or self._wants_more(problem, known, request):
             return False
         if known.time_us or request.mode == "predict":
             return True
@@ -316,7 +316,7 @@ class Selector(Lookup):
         builds = self._device().runtime.build(problem, [known.candidate]) if may_build else {}
         return isinstance(builds.get(known.candidate), Built)
 
-    def _wants_more(self, known: Known, request: Request) -> str | None:
+    def _wants_more(self, problem: Problem, known: Known, request: Request) -> str | None:
         if request.mode == "full" and not (known.search == "full" and known.time_us):
             return "the stored result is not from a full search"
         can_prime = self._offers.can_prime(problem)
@@ -327,7 +327,7 @@ class Selector(Lookup):
     def _miss(self, problem: Problem, request: Request) -> str | None:
         known = self._knowledge(problem, request.scope).winner
         wanted = known and known.time_us and known.source != "partial"
-        more = self._wants_more(known, request) if known and wanted else None
+        more = self._wants_more(problem, known, request) if known and wanted else None
         return more or self._device().records.miss(problem, request.scope)
 
     def _preferences(self, problem: Problem, scope: Scope) -> Iterator[Solution]:

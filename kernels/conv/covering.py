@@ -6,6 +6,7 @@ import itertools
 import math
 import random
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from tilecast.kernels.conv.problem import DIRECTIONS, Conv
 
@@ -52,7 +53,6 @@ def _layer(rng: random.Random, dtype: str, layout: str, direction: str) -> Conv:
     elif kind == "stem":
         c, k, side = 3, rng.choice((16, 24, 32, 48, 64, 96)), rng.choice((96, 160, 224, 256, 320))
         taps, stride = rng.choice((3, 5, 7)), 2
-    settings = {"dtype": dtype, "layout": layout, "direction": direction, "groups": groups}
-    return Conv(
-        rng.choice(_BATCHES), c, side, k, taps, stride=stride, padding=taps // 2, **settings
-    )  # type: ignore[arg-type]
+    settings: dict[str, Any] = {"dtype": dtype, "layout": layout, "direction": direction}
+    settings |= {"stride": stride, "padding": taps // 2, "groups": groups}
+    return Conv(rng.choice(_BATCHES), c, side, k, taps, **settings)

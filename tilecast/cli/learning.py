@@ -102,12 +102,8 @@ def sweep(
             )
         else:
             path = user_path(workload, "the workload")
-            problems = [
-                p
-                for d in dtypes
-                for each in layouts or [None]
-                for p in read_workload(path, d, each)
-            ]
+            given: Sequence[str | None] = layouts or (None,)
+            problems = [p for d in dtypes for each in given for p in read_workload(path, d, each)]
         state = tilecast.sweep(
             selector,
             problems,
