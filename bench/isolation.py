@@ -20,7 +20,6 @@ from tilecast.bench.worker_process import WorkerDiedError, WorkerProcess
 from tilecast.hardware_models.errors import DeviceError, InvalidInputError
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.family import Family, describe_error
-from tilecast.kernels.gemm import Gemm
 from tilecast.kernels.operands import Problem
 from tilecast.kernels.trial import Binary, Status
 

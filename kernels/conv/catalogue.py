@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.conv.cpu import CpuIm2col, CpuNaive
-from tilecast.kernels.conv.im2col import Im2col
 from tilecast.kernels.conv.family import BestGemms, ConvFamily
+from tilecast.kernels.conv.im2col import Im2col
 from tilecast.kernels.conv.problem import Conv
 
 _KINDS: tuple[type[ConvFamily], ...] = (Im2col, CpuIm2col, CpuNaive)

@@ -1,4 +1,4 @@
-"""PyTorch's matrix products, on the kernel that tilecast picks for each shape."""
+"""PyTorch's matrix products and convolutions, on the kernel that tilecast picks for each shape."""
 
 from importlib.util import find_spec
 
@@ -7,18 +7,22 @@ from tilecast.hardware_models.errors import UnavailableError
 if find_spec("torch") is None:
     raise UnavailableError("tilecast.torch needs PyTorch, which is not installed; install torch")
 
+from tilecast.torch.convolution import conv2d
 from tilecast.torch.functions import bmm, linear, matmul, scaled_matmul
-from tilecast.torch.layers import Linear, swap_linear
+from tilecast.torch.layers import Conv2d, Linear, swap_conv2d, swap_linear
 from tilecast.torch.planner import configure, tune_queued, usage
 from tilecast.torch.recording import tune
 
 __all__ = [
+    "Conv2d",
     "Linear",
     "bmm",
     "configure",
+    "conv2d",
     "linear",
     "matmul",
     "scaled_matmul",
+    "swap_conv2d",
     "swap_linear",
     "tune",
     "tune_queued",

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from tilecast.filters import Scope
 from tilecast.hardware_models.errors import InvalidInputError, warn
 from tilecast.kernels.candidate import Candidate
-from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import Problem
 from tilecast.predictor.solution import PREDICTED, Solution
 from tilecast.request import checked_request
 from tilecast.results import TuneResult, TuningError
@@ -45,11 +45,11 @@ class Chooser:
     def __init__(self, device: Device, policy: Policy) -> None:
         self.device, self._selector, self._policy = device, device.selector, policy
         self.tunings = 0
-        self.queued: dict[Bucket, Gemm] = {}
+        self.queued: dict[Bucket, Problem] = {}
         self._unserved: set[str | None] = set()
         self._lock = threading.RLock()
 
-    def meet(self, problem: Gemm) -> bool:
+    def meet(self, problem: Problem) -> bool:
         """Tunes a new problem if that is due. False if it has to wait for a capture to end."""
         if self._policy.mode == "predict":
             return True
@@ -77,7 +77,7 @@ class Chooser:
                     self._tuned[bucket] = self.queued.pop(bucket)
         return results
 
-    def tune(self, problem: Gemm, policy: Policy) -> TuneResult:
+    def tune(self, problem: Problem, policy: Policy) -> TuneResult:
         self._require_no_capture()
         with self._lock, self.device.quiet():
             result = self._selector.tune(problem, policy.k, policy.mode, budget_s=policy.budget_s)
@@ -88,7 +88,7 @@ class Chooser:
         return result
 
     def build_best(
-        self, problem: Gemm, build: Callable[[Candidate], Built], vendor: bool = True
+        self, problem: Problem, build: Callable[[Candidate], Built], vendor: bool = True
     ) -> Built | None:
         """What `build` makes of the best candidate that it accepts. None leaves it to PyTorch."""
         selector, scope = self._selector, self._selector._scope()
@@ -115,18 +115,18 @@ class Chooser:
             return None
 
     @cached_property
-    def _tuned(self) -> dict[Bucket, Gemm]:
+    def _tuned(self) -> dict[Bucket, Problem]:
         """Each bucket's tuned problem. Those of earlier runs count too."""
         stored = self._selector._device().records.measurements().times
         return {bucket_of(p): p for p in stored if not p.beta and self._is_settled(p)}
 
-    def _is_settled(self, problem: Gemm) -> bool:
+    def _is_settled(self, problem: Problem) -> bool:
         known = self._selector._knowledge(problem, None).winner
         if known is None or self._policy.mode == "guided":
             return known is not None
         return known.search == "full"
 
-    def _preferences(self, problem: Gemm, scope: Scope) -> Iterator[Solution]:
+    def _preferences(self, problem: Problem, scope: Scope) -> Iterator[Solution]:
         selector = self._selector
         # In predict mode, a pick does not depend on which other shapes happen to be stored.
         neighbour = self._policy.mode != "predict" and self._tuned.get(bucket_of(problem))

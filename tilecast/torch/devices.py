@@ -16,7 +16,8 @@ from tilecast.bench.cpu_runtime import CpuRuntime
 from tilecast.bench.gpu_runtime import GpuRuntime
 from tilecast.bench.launcher import Launcher
 from tilecast.kernels.candidate import Candidate
-from tilecast.kernels.gemm import Gemm, operand_shapes
+from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import Problem, operand_shapes, public_names
 from tilecast.opening import Frozen, StoreChoice
 from tilecast.selector import Selector
 
@@ -29,19 +30,21 @@ class CpuLauncher:
 
     workspace_bytes = 0
 
-    def __init__(self, runtime: CpuRuntime, problem: Gemm, candidate: Candidate) -> None:
+    def __init__(self, runtime: CpuRuntime, problem: Problem, candidate: Candidate) -> None:
         runtime.kernel(problem, candidate)
         self._run = partial(runtime.run, problem, candidate)
-        self._shapes, self._n = operand_shapes(problem), problem.n
+        self._shapes, self._names = operand_shapes(problem), public_names(problem)
+        is_last = isinstance(problem, Gemm) or problem.layout == "NHWC"
+        self._bias_shape = self._shapes["c"][-1:] if is_last else (self._shapes["c"][1], 1, 1)
 
     def __call__(self, stream: int, a: int, b: int, c: int, workspace: int, bias: int) -> None:
         addresses = {"a": a, "b": b, "c": c}
         arrays = {name: _floats(addresses[name], shape) for name, shape in self._shapes.items()}
         # An overflow is a result like any other in PyTorch.
         with np.errstate(all="ignore"):
-            self._run(arrays)
+            self._run({self._names[name]: array for name, array in arrays.items()})
             if bias:
-                arrays["c"] += _floats(bias, (self._n,))
+                arrays["c"] += _floats(bias, self._bias_shape)
 
 
 class Device:
@@ -55,7 +58,9 @@ class Device:
             self.stream = partial(torch._C._cuda_getCurrentRawStream, place.index)
             _GPU_SELECTORS.append(self.selector)
 
-    def launcher(self, problem: Gemm, candidate: Candidate, bias: bool) -> Launcher | CpuLauncher:
+    def launcher(
+        self, problem: Problem, candidate: Candidate, bias: bool
+    ) -> Launcher | CpuLauncher:
         runtime = self.selector._device().runtime
         if isinstance(runtime, GpuRuntime):
             return runtime.launcher(problem, candidate, bias)

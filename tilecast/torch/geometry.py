@@ -7,9 +7,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, memory_format
 
 from tilecast.kernels.gemm import VECTOR_BYTES, Gemm
+from tilecast.kernels.operands import Problem
 
 
 class Copy(NamedTuple):
@@ -25,14 +26,25 @@ class Copy(NamedTuple):
         return (tensor.mT if self.transposed else tensor).contiguous()
 
 
+class Reformat(NamedTuple):
+    """The same for a convolution's operand."""
+
+    order: memory_format
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return tensor.contiguous(memory_format=self.order)
+
+
 class Geometry(NamedTuple):
-    problem: Gemm
+    problem: Problem
     shape: tuple[int, ...]
     # None for an operand that is dense as it is.
-    copy_a: Copy | None
-    copy_b: Copy | None
+    copy_a: Copy | Reformat | None
+    copy_b: Copy | Reformat | None
     # Whether the problem is that of `b.mT @ a.mT`, whose result is to be transposed.
     swapped: bool = False
+    # The result's, if it may not be row-major.
+    strides: tuple[int, ...] | None = None
 
 
 def geometry_of(

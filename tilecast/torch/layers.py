@@ -1,10 +1,11 @@
-"""Linear layers that run on tilecast."""
+"""Layers that run on tilecast."""
 
 from __future__ import annotations
 
 from torch import Tensor, nn
 
 from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.torch.convolution import conv2d
 from tilecast.torch.routing import route
 
 
@@ -15,15 +16,35 @@ class Linear(nn.Linear):
         return route("linear", input, self.weight, self.bias)
 
 
+class Conv2d(nn.Conv2d):
+    """`torch.nn.Conv2d`, with the same arguments and state."""
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        padding = self.padding
+        if self.padding_mode != "zeros":
+            margins = self._reversed_padding_repeated_twice
+            input, padding = nn.functional.pad(input, margins, self.padding_mode), (0, 0)
+        return conv2d(input, weight, bias, self.stride, padding, self.dilation, self.groups)
+
+
 def swap_linear(model: nn.Module) -> nn.Module:
     """Makes each `nn.Linear` of the model a `Linear`, in place, and returns the model.
 
     Subclasses are left alone, since they may compute something else.
     """
+    return _swap(model, nn.Linear, Linear)
+
+
+def swap_conv2d(model: nn.Module) -> nn.Module:
+    """As `swap_linear`, for each `nn.Conv2d`."""
+    return _swap(model, nn.Conv2d, Conv2d)
+
+
+def _swap(model: nn.Module, theirs: type[nn.Module], ours: type[nn.Module]) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise InvalidInputError(f"the model is a {type(model).__name__}; give a torch.nn.Module")
     for module in model.modules():
-        if type(module) is nn.Linear:
+        if type(module) is theirs:
             # The same object, so hooks, tied weights and optimisers' references all hold.
-            module.__class__ = Linear
+            module.__class__ = ours
     return model

@@ -59,15 +59,24 @@ class Planner:
             return self._choosers[place]
 
     def plan(self, key: tuple[Any, ...], name: str, *operands: Tensor | None) -> Plan:
-        # Taken first: if a tuning replaces the plans meanwhile, this one goes with the old.
-        plans = self.plans
         geometry = served_geometry(name, *operands)
         a, _, bias, *_ = operands
         assert a is not None
-        plan: Plan = partial(stock, name)
-        if geometry and (chooser := self._chooser_if_usable(a.device)):
+        return self.plan_for(key, a.device, geometry, bias is not None, partial(stock, name))
+
+    def plan_for(
+        self,
+        key: tuple[Any, ...],
+        place: torch.device,
+        geometry: Geometry | None,
+        has_bias: bool,
+        by_pytorch: Plan,
+    ) -> Plan:
+        # Taken first: if a tuning replaces the plans meanwhile, this one goes with the old.
+        plans, plan = self.plans, by_pytorch
+        if geometry and (chooser := self._chooser_if_usable(place)):
             is_final = chooser.meet(geometry.problem)
-            plan = planned(name, geometry, bias is not None, chooser)
+            plan = planned(geometry, has_bias, chooser, by_pytorch)
             if not is_final:
                 return plan
         with self._lock:

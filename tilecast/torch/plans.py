@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 
 from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import scale_shapes
 from tilecast.torch.chooser import Chooser
 from tilecast.torch.devices import Device
 from tilecast.torch.geometry import Geometry, aligned
 from tilecast.torch.scaling import OUTPUT, dense_scales, vendor_scaled_product
-from tilecast.torch.stock import stock
 
 # Takes a, b, the bias or None, and any scales.
 Plan = Callable[..., Tensor]
 
 
-def planned(name: str, geometry: Geometry, bias: bool, chooser: Chooser) -> Plan:
-    device, by_pytorch = chooser.device, partial(stock, name)
-    is_scaled = name == "scaled_matmul"
+def planned(geometry: Geometry, bias: bool, chooser: Chooser, by_pytorch: Plan) -> Plan:
+    device, is_scaled = chooser.device, bool(scale_shapes(geometry.problem))
 
     def build(candidate: Candidate) -> Plan:
         if candidate.family.uses_torch:
@@ -34,12 +34,16 @@ def planned(name: str, geometry: Geometry, bias: bool, chooser: Chooser) -> Plan
         return chooser.build_best(geometry.problem, build, vendor=False) or by_pytorch
 
     # PyTorch has no batched fp8 product.
-    has_vendor = not is_scaled or geometry.problem.batch == 1
+    has_vendor = not is_scaled or _is_single(geometry)
     return chooser.build_best(geometry.problem, build, has_vendor) or by_pytorch
 
 
+def _is_single(geometry: Geometry) -> bool:
+    return isinstance(geometry.problem, Gemm) and geometry.problem.batch == 1
+
+
 def _kernel_plan(geometry: Geometry, device: Device, candidate: Candidate, has_bias: bool) -> Plan:
-    problem, shape, copy_a, copy_b, _ = geometry
+    problem, shape, copy_a, copy_b, _, strides = geometry
     launcher = device.launcher(problem, candidate, has_bias)
     launch: Callable[..., None] = launcher
     workspace_bytes, stream, index = launcher.workspace_bytes, device.stream, device.place.index
@@ -55,10 +59,13 @@ def _kernel_plan(geometry: Geometry, device: Device, candidate: Candidate, has_b
         a = aligned(a if copy_a is None else copy_a.of(a))
         b = aligned(b if copy_b is None else copy_b.of(b))
         bias = None if bias is None else aligned(bias.contiguous())
-        c = a.new_empty(size=shape, dtype=OUTPUT) if scales else a.new_empty(size=shape)
+        if strides:
+            c = a.new_empty_strided(shape, strides)
+        else:
+            c = a.new_empty(size=shape, dtype=OUTPUT) if scales else a.new_empty(size=shape)
         workspace = a.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes else None
         if scales:
-            scales = dense_scales(shape, scales[0], scales[1], folded=problem.batch == 1)
+            scales = dense_scales(shape, scales[0], scales[1], folded=_is_single(geometry))
         launch(
             stream(),
             a.data_ptr(),

@@ -1,4 +1,4 @@
-"""Finding the products that a model computes, and tuning them."""
+"""Finding the products and convolutions that a model computes, and tuning them."""
 
 from __future__ import annotations
 
@@ -12,13 +12,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from tilecast.hardware_models.errors import InvalidInputError
-from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.operands import Problem
 from tilecast.results import TuneResult
 from tilecast.torch.chooser import Policy
+from tilecast.torch.conv_calls import ConvCall, forward_call
+from tilecast.torch.convolution import gradients, served_conv
 from tilecast.torch.gradients import Backward
 from tilecast.torch.planner import current_planner, served_geometry
 from tilecast.torch.routing import is_plain
-from tilecast.torch.stock import autocast, stock
+from tilecast.torch.stock import autocast, is_served, stock
 
 _OURS = {
     getattr(torch.ops.tilecast, name).default: name
@@ -42,11 +44,11 @@ def tune(
     k: int | Literal["auto"] = 5,
     budget_s: float | None = None,
 ) -> list[TuneResult]:
-    """Calls the model once, tunes each distinct product that it computed, and gives the results.
+    """Calls the model once, and tunes each distinct product and convolution that it computed.
 
-    The inputs are a tensor, a tuple of arguments or a dict of keywords. With `backward`, the
-    products of the gradients are tuned too. `mode`, `k` and `budget_s` are those of
-    `Selector.tune`, for each product. A module's state and PyTorch's random state are kept.
+    The inputs are a tensor, a tuple of arguments or a dict of keywords. With `backward`, those
+    of the gradients are tuned too. `mode`, `k` and `budget_s` are those of
+    `Selector.tune`, for each one. A module's state and PyTorch's random state are kept.
     """
     policy, planner = Policy.checked(mode, k, budget_s), current_planner()
     problems = recorded(model, example_inputs, backward)
@@ -58,7 +60,7 @@ def tune(
 
 def recorded(
     model: Callable[..., object], inputs: Any, backward: bool
-) -> list[tuple[torch.device, Gemm]]:
+) -> list[tuple[torch.device, Problem]]:
     if not callable(model):
         raise InvalidInputError(f"the model is a {type(model).__name__}; give a module or function")
     if not isinstance(inputs, Tensor | tuple | list | Mapping):
@@ -84,12 +86,17 @@ class _Recorder(TorchFunctionMode):
     def __init__(self, backward: bool) -> None:
         super().__init__()
         self._backward = backward
-        self.problems: dict[tuple[torch.device, Gemm], None] = {}
+        self.problems: dict[tuple[torch.device, Problem], None] = {}
 
     def __torch_function__(
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func is torch.ops.tilecast.conv2d.default:
+            a, b, bias, *settings = args
+            return self._convolve(a, b, bias, ConvCall.of(settings))
+        if func is torch.conv2d:
+            self._note_stock_conv(*args, **kwargs)
         if (name := _OURS.get(func)) == "scaled_matmul":
             a, b, scale_a, scale_b, bias = args
             self._note(name, a, b, bias, scale_a, scale_b)
@@ -107,6 +114,36 @@ class _Recorder(TorchFunctionMode):
             saved = (a if b.requires_grad else None, b if a.requires_grad else None)
             with torch.no_grad(), torch._C._DisableAutocast():
                 Backward.of(name, a, b).gradients(self._note_matmul, result, *saved)
+
+    def _note_stock_conv(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: Any = 1,
+    ) -> None:
+        if not all(each is None or is_plain(each) for each in (input, weight, bias)):
+            return
+        x, w, bias = autocast(input.unsqueeze(0) if input.dim() == 3 else input, weight, bias)
+        assert x is not None and w is not None
+        call = forward_call(x, w, bias, stride, padding, dilation, groups)
+        if call and is_served(x, w, bias):
+            self._convolve(x, w, bias, call)
+
+    def _convolve(self, a: Tensor, b: Tensor, bias: Tensor | None, call: ConvCall) -> Tensor:
+        result = call.stock(a, b, bias)
+        self._note_conv(a, b, None, call)
+        if self._backward and result.requires_grad:
+            gradients(call, self._note_conv, result, a, b, (a.requires_grad, b.requires_grad))
+        return result
+
+    def _note_conv(self, a: Tensor, b: Tensor, bias: None, call: ConvCall) -> Tensor:
+        if geometry := served_conv(call, a, b):
+            self.problems[a.device, geometry.problem] = None
+        return call.empty(a, "meta")
 
     def _note_matmul(self, a: Tensor, b: Tensor) -> Tensor:
         self._note("matmul", a, b, None)

@@ -36,11 +36,11 @@ _SIGNATURES = {
 
 
 def route(name: str, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    if _is_watched() or not (is_plain(a) and is_plain(b) and (bias is None or is_plain(bias))):
+    if not is_direct(a, b, bias):
         return _dispatch(name, a, b, bias)
     if _is_any_autocast_enabled():
         a, b, bias = autocast(a, b, bias)
-    if not _needs_gradient(a, b, bias):
+    if not needs_gradient(a, b, bias):
         return run(name, a, b, bias)
     return _Product.apply(a, b, bias, name) if is_served(a, b, bias) else stock(name, a, b, bias)
 
@@ -49,12 +49,23 @@ def route_scaled(
     a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None
 ) -> Tensor:
     given = (a, b, scale_a, scale_b) if bias is None else (a, b, scale_a, scale_b, bias)
-    is_direct = not _is_watched() and all(map(is_plain, given))
+    is_bare = not _is_watched() and all(map(is_plain, given))
     # The operator objects to a backward pass, where a direct call would silently cut it short.
-    if is_direct and not (_needs_gradient(a, b, bias) or _needs_gradient(scale_a, scale_b, None)):
+    if is_bare and not (needs_gradient(a, b, bias) or needs_gradient(scale_a, scale_b, None)):
         return run("scaled_matmul", a, b, bias, scale_a, scale_b)
     check_scaled(a, b, bias, scale_a, scale_b)
     return torch.ops.tilecast.scaled_matmul.default(a, b, scale_a, scale_b, bias)
+
+
+def is_direct(a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
+    """Whether a kernel can be launched without the dispatcher."""
+    return not _is_watched() and is_plain(a) and is_plain(b) and (bias is None or is_plain(bias))
+
+
+def is_dispatchable(a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
+    """A subclass, such as a sharded or a quantised weight, knows only PyTorch's own operators."""
+    is_known = _is_traceable(a) and _is_traceable(b) and (bias is None or _is_traceable(bias))
+    return is_known and not _is_transformed()
 
 
 def _is_watched() -> bool:
@@ -82,7 +93,7 @@ def is_plain(x: Tensor) -> bool:
     )
 
 
-def _needs_gradient(a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
+def needs_gradient(a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
     return bool(
         torch.is_grad_enabled()
         and (a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad))
@@ -90,9 +101,7 @@ def _needs_gradient(a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
 
 
 def _dispatch(name: str, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-    # A subclass, such as a sharded or a quantised weight, knows only PyTorch's own operators.
-    is_known = _is_traceable(a) and _is_traceable(b) and (bias is None or _is_traceable(bias))
-    if _is_transformed() or not is_known:
+    if not is_dispatchable(a, b, bias):
         return stock(name, a, b, bias)
     a, b, bias = autocast(a, b, bias)
     if not is_served(a, b, bias):
