@@ -6,7 +6,7 @@ from tilecast.files.workloads import read_workload
 
 def read(tmp_path, text):
     (tmp_path / "shapes").write_text(text, newline="")
-    return read_workload(tmp_path / "shapes", "bf16", "NT")
+    return list(read_workload(tmp_path / "shapes", "bf16", "NT").counts)
 
 
 @pytest.mark.parametrize(

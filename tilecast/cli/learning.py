@@ -103,7 +103,8 @@ def sweep(
         else:
             path = user_path(workload, "the workload")
             given: Sequence[str | None] = layouts or (None,)
-            problems = [p for d in dtypes for each in given for p in read_workload(path, d, each)]
+            read = [read_workload(path, d, each) for d in dtypes for each in given]
+            problems = [problem for each in read for problem in each.counts]
         state = tilecast.sweep(
             selector,
             problems,

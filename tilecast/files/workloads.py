@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from tilecast.files.columns import CONV_COLUMN, gemm_reader
@@ -16,23 +19,41 @@ from tilecast.kernels.operands import Problem
 _BETWEEN_SIZES = re.compile(r"\s*[,;|xX\N{MULTIPLICATION SIGN}]\s*|\s+")
 
 
-def read_workload(path: Path, dtype: str, layout: str | None) -> list[Problem]:
-    """Its distinct problems, in order. `dtype` and `layout` are for rows that give none."""
+@dataclass(frozen=True)
+class Remark:
+    """One reason, how many lines it is true of, and the first of them."""
+
+    reason: str
+    count: int
+    line: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    format: str
+    # The calls of each distinct problem, in order of first appearance.
+    counts: Mapping[Problem, int]
+    # Lines of other operations, and of problems that tilecast cannot run.
+    skipped: tuple[Remark, ...] = ()
+    # Lines whose problem is kept, though something in them is no part of what is tuned.
+    notes: tuple[Remark, ...] = ()
+
+
+def read_workload(path: Path, dtype: str, layout: str | None) -> Workload:
+    """`dtype` and `layout` are for rows that give none."""
     content = content_of(path)
-    problems: list[Problem]
+    problems: Counter[Problem]
     if sheet := _conv_lines(path, content):
         with sheet.reading() as rows:
-            problems = list(
-                dict.fromkeys(c for (line,) in rows for c in _convs(line, dtype, layout))
-            )
+            problems = Counter(c for (line,) in rows for c in _convs(line, dtype, layout))
     else:
         sheet = csv_sheet(path, content, {"m", "n", "k"}.issubset) or _bare_sizes(path, content)
         read = gemm_reader(sheet, dtype, layout or "NT")
         with sheet.reading() as rows:
-            problems = list(dict.fromkeys(map(read, rows)))
+            problems = Counter(map(read, rows))
     if not problems:
         raise InvalidInputError(f"{path} lists no problem; give rows of M,N,K")
-    return problems
+    return Workload("list", problems)
 
 
 def _conv_lines(path: Path, content: bytes) -> Sheet | None:
