@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 from tilecast.bench.failures import CandidateError, Failure, blaming, guarded
 from tilecast.bench.runtime import Builds, Built, Report
 from tilecast.bench.tools import Compilers, Tools
+from tilecast.bench.triton_compiler import MOST_COMPILERS
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.family import Buffers, Call
 from tilecast.kernels.operands import Problem
 from tilecast.kernels.trial import Binary, Status
 
-_MOST_THREADS = 32
 _MOST_KEPT = 16384
 
 
@@ -35,7 +35,7 @@ class Kernel(NamedTuple):
 
 def parallel_builds() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_THREADS)
+    return min(cores or 1, MOST_COMPILERS)
 
 
 class Builder:

@@ -11,7 +11,7 @@ import subprocess
 import tempfile
 import threading
 from collections import defaultdict
-from concurrent.futures import BrokenExecutor
+from concurrent.futures import BrokenExecutor, Executor
 from dataclasses import asdict
 from functools import cache, cached_property
 from pathlib import Path
@@ -31,6 +31,8 @@ _MOST_KERNELS_IN_THREADS = 24
 # Its front end takes ten times as long as the others', so one is all that threads can afford.
 _SLOW_MODULE = "specialised"
 _IDLE_PROCESS_S = 60
+# At once, for each device: a process of them takes a few hundred MB.
+MOST_COMPILERS = 32
 # On NVIDIA GPUs, the model is trained on what spills cost. On AMD ones it has only an estimate.
 _MOST_AMD_SPILLS = 16
 _PARTS = ("_C/*.so", "compiler/*.py", "language/*.py", "backends/*/compiler.py", "backends/*/bin/*")
@@ -38,13 +40,16 @@ _importing = threading.Lock()
 
 
 class TritonCompiler:
-    """Safe to call from many threads, which is how a batch is compiled."""
+    """Safe to call from many threads, which is how a batch is compiled.
 
-    def __init__(self, hardware: Hardware, cache: BinaryCache) -> None:
+    Given a `pool` of processes, it compiles nothing in this one.
+    """
+
+    def __init__(self, hardware: Hardware, cache: BinaryCache, pool: Executor | None = None) -> None:
         self._target = hardware.architecture, hardware.limits.warp_size
         self._shared_limit = hardware.limits.shared_bytes_per_block
         self.suffix = ".cubin" if hardware.vendor == "nvidia" else ".hsaco"
-        self._cache = cache
+        self._cache, self._pool = cache, pool
         self._locks: dict[TritonKernel, threading.Lock] = defaultdict(threading.Lock)
         self.begin_batch()
 
@@ -92,7 +97,10 @@ class TritonCompiler:
     def _compile(self, kernel: TritonKernel) -> Binary:
         in_thread = next(self._misses) < _MOST_KERNELS_IN_THREADS
         in_thread &= kernel.module != _SLOW_MODULE or not next(self._slow_misses)
-        result = (_compile if in_thread else _compile_in_process)(kernel, *self._target)
+        if self._pool:
+            result = self._pool.submit(_compile, kernel, *self._target).result()
+        else:
+            result = (_compile if in_thread else _compile_in_process)(kernel, *self._target)
         if isinstance(result, Failure):
             raise CandidateError(result)
         return result
@@ -104,7 +112,7 @@ def _compile_in_process(*arguments: Any) -> Binary | Failure:
 
     result: Binary | Failure
     try:
-        pool = loky.get_reusable_executor(joblib.cpu_count(), timeout=_IDLE_PROCESS_S)
+        pool = loky.get_reusable_executor(min(joblib.cpu_count(), MOST_COMPILERS), timeout=_IDLE_PROCESS_S)
         result = pool.submit(_compile, *arguments).result()
     except (BrokenExecutor, loky.process_executor.ShutdownExecutorError):
         # One crash breaks the pool for all who were in it, so each tries again alone.

@@ -39,7 +39,7 @@ def open_runtime(
 ) -> Runtime:
     """`cache` is the state in which candidates are timed, or None for the device's own."""
     name = str(device).strip()
-    kind, _, detail = (next(_present_gpus(), "cpu") if name.lower() == "auto" else name).partition(
+    kind, _, detail = (next(present_gpus(), "cpu") if name.lower() == "auto" else name).partition(
         ":"
     )
     kind = kind.lower()
@@ -73,7 +73,7 @@ def present_devices() -> dict[str, Hardware]:
     """Every device that can be tuned on, the preferred one first."""
     settings = Settings.from_environment()
     gpus = {
-        name: describe_present_gpu(_driver(name, settings).reported) for name in _present_gpus()
+        name: describe_present_gpu(_driver(name, settings).reported) for name in present_gpus()
     }
     return gpus | {"cpu": load_hardware("cpu")}
 
@@ -90,7 +90,7 @@ def _replay(table: Path, description: Hardware) -> Runtime:
     return ReplayRuntime(description, read_tables([table], Schema()).times, digest.hexdigest()[:12])
 
 
-def _present_gpus() -> Iterator[str]:
+def present_gpus() -> Iterator[str]:
     """Says so when a GPU seems to be there and none can be used."""
     reason, found = None, False
     for kind, seems_present, count in (

@@ -108,6 +108,12 @@ class Records:
         entry = min(current, key=lambda each: each.outcome != Outcome.FINISHED, default=None)
         return list(self._ranking(entry, problem, offers)) if entry else []
 
+    def entries(self, problem: Problem) -> list[Entry]:
+        """All that bears on this question, stored or frozen, failures included."""
+        key = self._key(problem)
+        stored = [each for each in self._store.entries(key) if each.key.question == key.question]
+        return stored + self._frozen_answers(problem)
+
     def incumbents(self, problem: Problem, scope: Scope) -> list[Candidate]:
         """The last winners on this device, under whatever conditions: worth a place in a race."""
         key = self._key(problem)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import TYPE_CHECKING, Any
 
 from tilecast import Explanation, Hardware, Selector, Solution, Solutions, Trial, TuneResult
@@ -31,16 +31,16 @@ _BINARY_FIELDS = ("name", "path", "shared_bytes", "registers", "spills", "thread
 
 def ranking(selector: Selector, problem: Problem, top: Solutions, explain: bool) -> Document:
     document: Document = _heading(selector, problem) | {
-        "solutions": [_solution(solution) for solution in top],
+        "solutions": [solution(each) for each in top],
         "exhausted": top.exhausted,
         "note": top.note,
     }
     if explain:
         explanations = {each.candidate: each for each in selector.explain(problem)}
-        for solution, fields in zip(top, document["solutions"], strict=True):
-            fields |= _reasons(explanations[solution.candidate])
+        for found, entry in zip(top, document["solutions"], strict=True):
+            entry |= _reasons(explanations[found.candidate])
         document["considered"] = [
-            _candidate(each.candidate)
+            candidate(each.candidate)
             | {"predicted_us": each.predicted_us, "conditions": each.conditions}
             | {"rejection": each.rejection}
             for each in explanations.values()
@@ -53,10 +53,10 @@ def tuning(selector: Selector, result: TuneResult) -> Document:
     firsts = sorted({t.kernel: t for t in reversed(timed)}.values(), key=timed.index)
     return _heading(selector, result.winner.problem) | {
         "replayed": not selector._device().runtime.is_real,
-        "winner": _solution(result.winner) | {"time_us": result.winner.time_us},
+        "winner": solution(result.winner) | {"time_us": result.winner.time_us},
         **{name: getattr(result, name) for name in _RESULT_FIELDS},
         "refinement": None,
-        "best_per_family": [_candidate(t.candidate) | {"time_us": t.time_us} for t in firsts],
+        "best_per_family": [candidate(t.candidate) | {"time_us": t.time_us} for t in firsts],
         "trials": [_trial(trial) for trial in result.trials],
     }
 
@@ -72,7 +72,7 @@ def compilation(selector: Selector, result: Compilation) -> Document:
         main, *helpers = [
             {name: getattr(binary, name) for name in _BINARY_FIELDS} for binary in trial.binaries
         ] or [dict.fromkeys(_BINARY_FIELDS)]
-        binaries.append(_candidate(trial.candidate) | main | {"helpers": helpers})
+        binaries.append(candidate(trial.candidate) | main | {"helpers": helpers})
     return _heading(selector, result.problem) | {
         "binaries": binaries,
         "winner": None,
@@ -84,7 +84,7 @@ def compilation(selector: Selector, result: Compilation) -> Document:
 
 def checks(selector: Selector, found: list[Check]) -> Document:
     return {
-        "hardware": _summary(selector.hardware),
+        "hardware": summary(selector.hardware),
         "model": selector.model.id if selector.hardware.speeds else None,
         "passed": all(check.verdict != "failed" for check in found),
         "checks": [check._asdict() for check in found],
@@ -124,8 +124,8 @@ def evaluation(result: Evaluation, report: str | None) -> Document:
 
 def devices(present: dict[str, Hardware]) -> Document:
     return {
-        "described": [_summary(load_hardware(name)) for name in described_names()],
-        "detected": [{"device": device} | _summary(each) for device, each in present.items()],
+        "described": [summary(load_hardware(name)) for name in described_names()],
+        "detected": [{"device": device} | summary(each) for device, each in present.items()],
     }
 
 
@@ -134,25 +134,26 @@ def figures(hardware: Hardware) -> Document:
     sourced = {
         name: {"value": v, "source": hardware.sources.get(name)} for name, v in values.items()
     }
-    return _summary(hardware) | {"figures": sourced}
+    return summary(hardware) | {"figures": sourced}
 
 
-def _heading(selector: Selector, problem: Problem) -> Document:
+def problem(settled: Problem) -> Document:
+    return {"op": operation_of(settled), **{f.name: getattr(settled, f.name) for f in fields(settled)}}
+
+
+def _heading(selector: Selector, asked: Problem) -> Document:
     return {
-        "problem": {
-            "op": operation_of(problem),
-            **asdict(with_dtype(problem, selector._offers.default_dtype)),
-        },
-        "hardware": _summary(selector.hardware),
+        "problem": problem(with_dtype(asked, selector._offers.default_dtype)),
+        "hardware": summary(selector.hardware),
         "model": selector.model.id if selector.hardware.speeds else None,
     }
 
 
 def _trial(trial: Trial) -> Document:
-    return _candidate(trial.candidate) | {name: getattr(trial, name) for name in _TRIAL_FIELDS}
+    return candidate(trial.candidate) | {name: getattr(trial, name) for name in _TRIAL_FIELDS}
 
 
-def _summary(hardware: Hardware) -> Document:
+def summary(hardware: Hardware) -> Document:
     return {
         "name": hardware.name,
         "product": hardware.product,
@@ -163,12 +164,12 @@ def _summary(hardware: Hardware) -> Document:
     }
 
 
-def _candidate(candidate: Candidate) -> Document:
-    return {"id": candidate.id, "kernel": candidate.kernel, "config": candidate.config}
+def candidate(chosen: Candidate) -> Document:
+    return {"id": chosen.id, "kernel": chosen.kernel, "config": chosen.config}
 
 
-def _solution(solution: Solution) -> Document:
-    return _candidate(solution.candidate) | {
+def solution(solution: Solution) -> Document:
+    return candidate(solution.candidate) | {
         "predicted_us": solution.predicted_us,
         "uncertainty": solution.uncertainty,
         "shared_bytes": solution.shared_bytes,

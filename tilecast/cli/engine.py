@@ -10,20 +10,21 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import tilecast
-from tilecast import Family, InvalidInputError
+from tilecast import Family, InvalidInputError, Selector
 from tilecast.cli.options import seconds
 from tilecast.hardware_models.paths import user_path
 from tilecast.kernels.family import describe_error
 
 if TYPE_CHECKING:
     from tilecast import Filters, Isolation
+    from tilecast.opening import Frozen, StoreChoice
 
 Families = Annotated[
     list[str] | None,
@@ -68,6 +69,32 @@ RunTimeout = Annotated[
 LogFile = Annotated[
     str | None, typer.Option(metavar="FILE", help="Add every trial and its samples to this file.")
 ]
+Backend = Annotated[str, typer.Option(help="local: this host's devices. ray: a Ray cluster's.")]
+Workers = Annotated[
+    int | None, typer.Option(metavar="N", help="Use at most this many. Default: one for each GPU.")
+]
+
+
+@dataclass(frozen=True)
+class Equipment:
+    """Opens a selector on any device, also in another process."""
+
+    frozen: Frozen
+    hardware: str | None
+    model: str | None
+    families: list[str] | None
+    filters: Filters
+    timing: str | None
+    isolate: Isolation | bool
+    cus: int = 0
+
+    def __post_init__(self) -> None:
+        # Their candidates come back from a cluster's workers by reference to the module.
+        families(self.families)
+
+    def __call__(self, device: str, store: StoreChoice) -> Selector:
+        options = vars(self) | {"families": families(self.families)}
+        return Selector.for_device(device, store, **options)
 
 
 def filters(**given: Any) -> Filters:

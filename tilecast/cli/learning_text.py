@@ -18,12 +18,12 @@ def progress(state: SweepProgress) -> str:
     done = f"{state.total - state.left} of {state.total} problems"
     if state.remaining_s is None:
         return f"{done}; the first also compiles the kernels" if state.left else done
-    return f"{done} in {_duration(state.elapsed_s)}, about {_duration(state.remaining_s)} to go"
+    return f"{done} in {duration(state.elapsed_s)}, about {duration(state.remaining_s)} to go"
 
 
 def sweep(document: Document) -> str:
     parts = [f"Timed {document['swept']} of {document['total']} problems"]
-    parts[0] += f" in {_duration(document['elapsed_s'])}"
+    parts[0] += f" in {duration(document['elapsed_s'])}"
     if document["resumed"]:
         parts.append(f"{document['resumed']} were in the table already")
     if document["skipped"]:
@@ -90,7 +90,7 @@ def _aligned(rows: list[list[str]]) -> str:
     return tabulate(rows[1:], rows[0], disable_numparse=True, colalign=alignment)
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

@@ -12,14 +12,16 @@ from tilecast import Hardware, InvalidInputError
 # So that a negative size reaches our own message, and is not taken for an option.
 TAKES_SHAPE = {"ignore_unknown_options": True, "allow_extra_args": True}
 _SECONDS = {"": 1, "s": 1, "ms": 1e-3, "m": 60, "min": 60, "h": 3600}
+_PROBLEM_HELP = (
+    "MxNxK, for C[M,N] = A[M,K] @ B[K,N]; or conv NxCxHxW KxRxS [stride=2 padding=1 ...]; "
+    "or a MIOpenDriver line, in quotes."
+)
 
-Shape = Annotated[
-    str,
-    typer.Argument(
-        metavar="PROBLEM",
-        help="MxNxK, for C[M,N] = A[M,K] @ B[K,N]; or conv NxCxHxW KxRxS [stride=2 padding=1 ...]; "
-        "or a MIOpenDriver line, in quotes.",
-    ),
+Shape = Annotated[str, typer.Argument(metavar="PROBLEM", help=_PROBLEM_HELP)]
+ShapeIfAny = Annotated[str | None, typer.Argument(metavar="[PROBLEM]", help=_PROBLEM_HELP)]
+WorkloadFile = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="A list or log of problems, in place of PROBLEM."),
 ]
 Dtype = Annotated[
     str | None,
@@ -37,6 +39,10 @@ Alpha = Annotated[float, typer.Option(help="Scales the product.")]
 Beta = Annotated[float, typer.Option(help="Adds this much of the old C.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda:N, hip:N or replay:TABLE.")]
+Devices = Annotated[
+    str,
+    typer.Option(help="auto, cpu, cuda:N, hip:N or replay:TABLE. Many problems: also cuda:0,cuda:1."),
+]
 Described = Annotated[
     str | None, typer.Option(help="A GPU's name, cpu, or a TOML file. Default: this machine's.")
 ]

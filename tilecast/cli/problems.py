@@ -35,6 +35,21 @@ def problem_from(
     return _conv(text, dtype=dtype, layout=layout, direction=direction)
 
 
+def require_one_subject(shape: str | None, workload: str | None, **for_one_problem: Any) -> None:
+    """`for_one_problem` are the options that a workload does not take."""
+    if shape is None and workload is None:
+        raise InvalidInputError("give a problem, such as 512x512x64, or --workload FILE")
+    if workload is None:
+        return
+    if shape is not None:
+        fault = f"there is no option {shape}" if shape[:1] == "-" else "--workload takes no problem"
+        raise InvalidInputError(f"{fault}; see --help")
+    for name, value in for_one_problem.items():
+        if value != _GEMM_DEFAULTS.get(name, None if value is None else False):
+            option = name.replace("_", "-")
+            raise InvalidInputError(f"--{option} is for one problem, not a workload; leave it out")
+
+
 def is_conv(text: str) -> bool:
     return bool(re.match(r"\s*conv|.*MIOpenDriver", text, re.IGNORECASE))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import fields
 
 from tabulate import tabulate
 
@@ -33,7 +34,7 @@ def ranking(document: Document) -> str:
         [
             at,
             _name(e),
-            _config(e),
+            config_text(e),
             e["predicted_us"],
             _doubt(e),
             e["shared_bytes"] / 1024,
@@ -50,7 +51,7 @@ def ranking(document: Document) -> str:
         parts.append(f"Note: {document['note']}.")
     elif document["exhausted"]:
         parts.append("No other candidate applies." if solutions else "No candidate applies.")
-    return _join(parts)
+    return joined(parts)
 
 
 def _name(entry: Document) -> str:
@@ -64,9 +65,9 @@ def _doubt(solution: Document) -> str:
 
 
 def _rejections(considered: Sequence[Document]) -> str:
-    rows = [[_name(e), _config(e), e["rejection"]] for e in considered if e["rejection"]]
+    rows = [[_name(e), config_text(e), e["rejection"]] for e in considered if e["rejection"]]
     count = f"Rejected {len(rows)} of {len(considered)} candidates."
-    return _join([_table(rows, ["rejected", "config", "reason"]), count])
+    return joined([_table(rows, ["rejected", "config", "reason"]), count])
 
 
 def _terms(solutions: Sequence[Document]) -> str:
@@ -85,7 +86,7 @@ def _terms(solutions: Sequence[Document]) -> str:
 
 def tuning(document: Document) -> str:
     winner = document["winner"]
-    lines = [f"Winner: {winner['kernel']} {_config(winner)}".rstrip(), _provenance(document)]
+    lines = [f"Winner: {winner['kernel']} {config_text(winner)}".rstrip(), _provenance(document)]
     if len(firsts := document["best_per_family"]) > 1:
         times = ", ".join(f"{each['kernel']} {each['time_us']:.1f}" for each in firsts)
         lines.append(f"The best of each family that was timed, in us: {times}.")
@@ -97,7 +98,7 @@ def tuning(document: Document) -> str:
         lines.append(f"Note: {document['note']}.")
     if document["refinement"]:
         lines.append(learning_text.refinement(document["refinement"]))
-    return _join([_heading(document), _trials(document["trials"]), "\n".join(lines)])
+    return joined([_heading(document), _trials(document["trials"]), "\n".join(lines)])
 
 
 def failure(document: Document) -> str:
@@ -108,7 +109,7 @@ def compilation(document: Document) -> str:
     rows = [
         [
             e["kernel"],
-            _config(e),
+            config_text(e),
             (e["shared_bytes"] or 0) / 1024,
             e["registers"],
             e["spills"],
@@ -119,13 +120,13 @@ def compilation(document: Document) -> str:
     table = _table(rows, ["kernel", "config", "shared KiB", "registers", "spills", "file"])
     failed = [each for each in document["trials"] if each["status"] in FAILURES]
     summary = f"Compiled {len(rows)} in {document['compile_s']:.1f} s; {document['note']}."
-    return _join([_heading(document), table, _trials(failed), summary])
+    return joined([_heading(document), table, _trials(failed), summary])
 
 
 def _trials(trials: Sequence[Document]) -> str:
     """Those that were tried, and a count of the rest."""
     shown = [each for each in trials if each["status"] in ATTEMPTED][:_MOST_TRIALS_SHOWN]
-    rows = [[e["kernel"], _config(e), e["predicted_us"], e["time_us"], _outcome(e)] for e in shown]
+    rows = [[e["kernel"], config_text(e), e["predicted_us"], e["time_us"], _outcome(e)] for e in shown]
     table = _table(rows, ["kernel", "config", "predicted us", "measured us", "status"])
     if rest := Counter(each["status"] for each in trials) - Counter(e["status"] for e in shown):
         counts = ", ".join(f"{count} {status}" for status, count in rest.items())
@@ -140,7 +141,7 @@ def _provenance(document: Document) -> str:
         return f"{guess}; nothing was measured."
     if winner["time_us"] is None:
         return "From the frozen file, which has no time for this compiler and kernel version."
-    speed = _problem(document).flops / winner["time_us"] / 1e6
+    speed = problem_in(document["problem"]).flops / winner["time_us"] / 1e6
     verb = "Replayed" if document["replayed"] else "Measured"
     measured = f"{verb} {winner['time_us']:.1f} us ({speed:.3g} TFLOP/s)"
     if document["source"] == "stored":
@@ -155,7 +156,7 @@ def _provenance(document: Document) -> str:
 def checks(document: Document) -> str:
     hardware, rows = document["hardware"], [list(each.values()) for each in document["checks"]]
     heading = "{product} ({architecture}), {compute_units} compute units".format(**hardware)
-    return _join([heading, _table(rows, ["check", "verdict", "detail"])])
+    return joined([heading, _table(rows, ["check", "verdict", "detail"])])
 
 
 def devices(document: Document) -> str:
@@ -168,7 +169,7 @@ def devices(document: Document) -> str:
         for each in document["described"]
     ]
     detected = [[each[c] for c in ("device", *columns[1:])] for each in document["detected"]]
-    return _join(
+    return joined(
         [
             _table(described, ["hardware", "product", "architecture", "CUs", "status"]),
             "measured: the model was scored against timings from such a card.\n"
@@ -184,7 +185,7 @@ def figures(document: Document) -> str:
     sources = list(dict.fromkeys(each["source"] for each in entries.values() if each["source"]))
     marks = {source: f"[{number}]" for number, source in enumerate(sources, 1)}
     rows = [[name, str(e["value"]), marks.get(e["source"], "")] for name, e in entries.items()]
-    return _join(
+    return joined(
         [
             f"{document['name']}: {document['product']} ({document['architecture']})",
             tabulate(rows, ["figure", "value", "source"], disable_numparse=True),
@@ -195,13 +196,13 @@ def figures(document: Document) -> str:
 
 def stored(document: Document) -> str:
     rows = [
-        [e["problem"], e["device"], e["kernel"], _config(e), e["time_us"], _search(e)]
+        [e["problem"], e["device"], e["kernel"], config_text(e), e["time_us"], _search(e)]
         for e in document["entries"]
     ]
     table = _table(rows, ["problem", "device", "kernel", "config", "measured us", "search"])
-    crashes = [[e["problem"], e["kernel"], _config(e), e["reason"]] for e in document["crashes"]]
+    crashes = [[e["problem"], e["kernel"], config_text(e), e["reason"]] for e in document["crashes"]]
     skipped = _table(crashes, ["problem", "skipped kernel", "config", "because it"])
-    return _join([table, skipped, f"{len(rows)} in {document['store']}"])
+    return joined([table, skipped, f"{len(rows)} in {document['store']}"])
 
 
 def _search(entry: Document) -> str:
@@ -209,20 +210,19 @@ def _search(entry: Document) -> str:
     return ", ".join(filter(None, [*words, entry["chosen"] and "of chosen candidates"]))
 
 
-def _problem(document: Document) -> Problem:
-    fields = dict(document["problem"])
-    is_gemm = fields.pop("op") == "gemm"
-    return Gemm(**fields) if is_gemm else tilecast.Conv(**fields)
+def problem_in(entry: Document) -> Problem:
+    kind = Gemm if entry["op"] == "gemm" else tilecast.Conv
+    return kind(**{field.name: entry[field.name] for field in fields(kind)})
 
 
 def _heading(document: Document) -> str:
     hardware = document["hardware"]
     device = f"{hardware['product']}, {hardware['compute_units']} compute units"
     model = f"; model {document['model']}" if document["model"] else ""
-    return f"{_problem(document)} on {device}{model}"
+    return f"{problem_in(document['problem'])} on {device}{model}"
 
 
-def _config(entry: Document) -> str:
+def config_text(entry: Document) -> str:
     knobs = dict(entry["config"])
     # A convolution has the knobs of every GEMM that it could wrap, and 0 for those not in use.
     knobs = {knob: value for knob, value in knobs.items() if value or "gemm" not in knobs}
@@ -239,5 +239,5 @@ def _table(rows: Sequence[Sequence[object]], headers: Sequence[str]) -> str:
     return tabulate(rows, headers, floatfmt=".1f") if rows else ""
 
 
-def _join(parts: Sequence[str]) -> str:
+def joined(parts: Sequence[str]) -> str:
     return "\n\n".join(filter(None, parts))

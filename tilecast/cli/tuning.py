@@ -1,4 +1,4 @@
-"""The commands that rank, tune and compile one problem."""
+"""The commands that rank, tune and compile."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ from tilecast import Hardware, InvalidInputError, Selector, TuningError
 from tilecast.cli import documents, engine, options, text
 from tilecast.cli.options import AsJson, ModelFile, named_or_present
 from tilecast.cli.output import emit, working
-from tilecast.cli.problems import problem_from
+from tilecast.cli.problems import problem_from, require_one_subject
 from tilecast.predictor.correction import SHORTLIST
 from tilecast.predictor.suitability import given_model
 
 
 def rank(
     context: typer.Context,
-    shape: options.Shape,
+    shape: options.ShapeIfAny = None,
+    workload: options.WorkloadFile = None,
     hardware: options.Described = None,
     k: Annotated[int, typer.Option("-k", help="How many to list.")] = 5,
     dtype: options.Dtype = None,
@@ -47,7 +48,9 @@ def rank(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Rank the kernels for a problem, with no device."""
+    """Rank the kernels for a problem or a workload, with no device."""
+    gemm = {"batch": batch, "alpha": alpha, "beta": beta}
+    require_one_subject(shape, workload, direction=direction, explain=explain, **gemm)
     chosen = None if model is None else given_model(model)
     loaded = chosen.taste.library if chosen and chosen.taste else None
     if library is not None:
@@ -58,9 +61,7 @@ def rank(
 
         device = hardware or hardware_for(loaded, None)
         loaded, layout = loaded if exact else loaded.without_winners(), layout or loaded.layout
-    problem = problem_from(
-        shape, context.args, dtype, layout, direction, batch=batch, alpha=alpha, beta=beta
-    )
+    problem = None if shape is None else problem_from(shape, context.args, dtype, layout, direction, **gemm)
     with working("Ranking"):
         selector = Selector(
             device or named_or_present(None),
@@ -76,14 +77,21 @@ def rank(
                 direct_limit=direct_limit,
             ),
         )
-        top = selector.find_top_solutions(problem, k, workspace_limit)
+    if problem is None:
+        from tilecast.cli import whole_workload
+
+        source = whole_workload.Source(str(workload), dtype, layout)
+        whole_workload.rank(selector, source, k, workspace_limit, as_json)
+        return
+    top = selector.find_top_solutions(problem, k, workspace_limit)
     emit(documents.ranking(selector, problem, top, explain), text.ranking, as_json)
 
 
 def tune(
     context: typer.Context,
-    shape: options.Shape,
-    device: options.Device = "auto",
+    shape: options.ShapeIfAny = None,
+    workload: options.WorkloadFile = None,
+    device: options.Devices = "auto",
     k: Annotated[
         str,
         typer.Option("-k", metavar="N|auto", help="How many to time; auto: all that could win."),
@@ -105,6 +113,14 @@ def tune(
     budget: Annotated[
         str | None, typer.Option(metavar="TIME", help="Then stop; a later call carries on.")
     ] = None,
+    report: Annotated[
+        str | None, typer.Option(metavar="FILE", help="For a workload: write an HTML page.")
+    ] = None,
+    freeze: Annotated[
+        str | None, typer.Option(metavar="FILE", help="For a workload: write the file to deploy.")
+    ] = None,
+    backend: engine.Backend = "local",
+    workers: engine.Workers = None,
     hardware: options.Override = None,
     cus: options.Cus = 0,
     model: ModelFile = None,
@@ -138,10 +154,9 @@ def tune(
     log: engine.LogFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Time the model's top k on a device, and keep the winner."""
-    problem = problem_from(
-        shape, context.args, dtype, layout, direction, batch=batch, alpha=alpha, beta=beta
-    )
+    """Time the model's top k on a device, and keep the winner: of a problem, or of each in a file."""
+    gemm = {"batch": batch, "alpha": alpha, "beta": beta}
+    require_one_subject(shape, workload, direction=direction, compile_only=compile_only, **gemm)
     count = _count(k)
     budget_s = None if budget is None else options.seconds("the budget", budget)
     filters = engine.filters(
@@ -154,20 +169,34 @@ def tune(
         warn_of_shortfall=warn_of_shortfall,
         best_despite_shortfall=best_despite_shortfall,
     )
+    isolation = engine.isolation(isolate, compile_timeout, run_timeout)
+    equipment = engine.Equipment(
+        frozen or None, hardware, model, family, filters, timing, isolation, cus
+    )
+    if shape is None:
+        from tilecast.cli import whole_workload as whole
+
+        with engine.logging_to(log):
+            whole.tune(
+                equipment,
+                whole.Where(device, store, backend, workers),
+                whole.Source(str(workload), dtype, layout),
+                whole.Method(count, mode, refresh, only, workspace_limit, priming),
+                budget_s=budget_s,
+                refine=refine and model is None,
+                report=report,
+                freeze=freeze,
+                as_json=as_json,
+            )
+        return
+    problem = problem_from(shape, context.args, dtype, layout, direction, **gemm)
+    if report or freeze or workers is not None or backend != "local":
+        raise InvalidInputError("--report, --freeze, --backend and --workers need --workload")
     try:
         with (
             working(f"Tuning {problem}"),
             engine.logging_to(log),
-            Selector.for_device(
-                *(device, store, frozen or None),
-                hardware=hardware,
-                cus=cus,
-                model=model,
-                families=engine.families(family),
-                filters=filters,
-                timing=timing,
-                isolate=engine.isolation(isolate, compile_timeout, run_timeout),
-            ) as selector,
+            equipment(device, store) as selector,
         ):
             if compile_only:
                 most = sys.maxsize if mode == "full" else SHORTLIST if count == "auto" else count

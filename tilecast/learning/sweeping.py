@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
 
+from tilecast.crew.crew import Crew, FatalProblemError, LocalWorker
 from tilecast.files.sweep_table import SweepTable
 from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning, UnavailableError
 from tilecast.hardware_models.paths import PathLike, user_path
+from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.family import Family
 from tilecast.kernels.operands import Problem, operation_of, without_alpha
 from tilecast.kernels.trial import Trial
 from tilecast.ledger import unbuildable_family
 from tilecast.offers import Offers
+from tilecast.predictor.provenance import Provenance
 from tilecast.request import Request
 from tilecast.results import TuningError
 from tilecast.selector import Selector
@@ -53,73 +59,107 @@ def sweep(
     table is saved after each problem, and problems that it has already are passed over. No
     problem is started that is expected to end after `budget_s` seconds.
     """
+    return sweep_on(Crew([LocalWorker(selector)]), problems, output, budget_s, progress)
+
+
+def sweep_on(
+    crew: Crew,
+    problems: Iterable[Problem],
+    output: PathLike,
+    budget_s: float | None = None,
+    progress: Callable[[SweepProgress], None] | None = None,
+) -> SweepProgress:
+    """Only this thread writes the table, so a problem that is done again is recorded once."""
     started = time.monotonic()
     if budget_s is not None and not budget_s > 0:
         raise InvalidInputError(f"the budget is {budget_s!r} seconds; give more than 0")
-    records, scope = selector._device().records, selector._scope()
-    # No model describes the vendor's library, so its rows would train nothing.
-    choice = selector._offers.choice._replace(vendor=None)
-    offers = Offers(selector.hardware, selector.model, choice, whole_catalogue=True)
-    wanted = dict.fromkeys(without_alpha(selector._settled(problem)) for problem in problems)
-    if len(operations := set(map(operation_of, wanted))) > 1:
-        raise InvalidInputError("a table holds GEMMs or convolutions; sweep each into its own")
-    operation = next(iter(operations), "gemm")
     path = user_path(output, "the output")
-    table = SweepTable(
-        path, offers.families_of(operation), provenance_of(records.conditions_of(operation))
-    )
-    work = {}
-    for problem in wanted:
+    families, provenance, wanted = crew.ask(_plan, list(problems))
+    table = SweepTable(path, families, provenance)
+    work = {p: amount for p, (candidates, amount) in wanted.items() if not table.has(p, candidates)}
+
+    state = SweepProgress(len(wanted), len(wanted) - len(work))
+    report = progress or (lambda state: None)
+    report(state)
+    work_left, work_done, measuring_s, is_over = sum(work.values()), 0.0, 0.0, False
+
+    def time_one(problem: Problem) -> _Swept | None:
+        nonlocal is_over
+        expected_s = work[problem] * measuring_s / work_done if work_done else 0.0
+        if is_over or (budget_s and time.monotonic() - started + expected_s > budget_s):
+            is_over = True
+            return None
+        try:
+            return crew.ask(_sweep_one, problem)
+        except FatalProblemError as error:
+            return _pass_over(problem, error)
+
+    for problem, trials, spent_s in filter(None, crew.each(time_one, work)):
+        work_left -= work[problem]
+        if trials:
+            table.add(problem, trials)
+            work_done, measuring_s = work_done + work[problem], measuring_s + spent_s
+            remaining_s = max(work_left, 0) * measuring_s / work_done / crew.size
+            state = replace(state, swept=state.swept + 1, remaining_s=remaining_s)
+        else:
+            state = replace(state, skipped=state.skipped + 1)
+        report(state := replace(state, elapsed_s=time.monotonic() - started))
+    return replace(state, elapsed_s=time.monotonic() - started)
+
+
+class _Swept(NamedTuple):
+    problem: Problem
+    # Empty if it had to be passed over.
+    trials: Sequence[Trial] = ()
+    measure_s: float = 0.0
+
+
+def _plan(
+    selector: Selector, problems: list[Problem]
+) -> tuple[list[Family], Provenance, dict[Problem, tuple[list[Candidate], float]]]:
+    """What heads the table, and each distinct problem's candidates and amount of work."""
+    offers, scope = _sweepable(selector._offers), selector._scope()
+    distinct = dict.fromkeys(without_alpha(selector._settled(problem)) for problem in problems)
+    if len(operations := set(map(operation_of, distinct))) > 1:
+        raise InvalidInputError("a table holds GEMMs or convolutions; sweep each into its own")
+    operation, wanted = next(iter(operations), "gemm"), {}
+    for problem in distinct:
         ranked = [
             each
             for each in offers.ranked(problem)
             if each.source != "last_resort" and scope.allows(each.candidate, problem)
         ]
-        if not table.has(problem, [each.candidate for each in ranked]):
-            work[problem] = sum((each.predicted_us or 0) + _OVERHEAD_US for each in ranked) or 1
-
-    state = SweepProgress(len(wanted), len(wanted) - len(work))
-    report = progress or (lambda state: None)
-    report(state)
-    work_left, work_done, measuring_s = sum(work.values()), 0.0, 0.0
-    for problem, amount in work.items():
-        expected_s = amount * measuring_s / work_done if work_done else 0.0
-        if budget_s and time.monotonic() - started + expected_s > budget_s:
-            break
-        work_left -= amount
-        if (spent_s := _sweep_one(selector, offers, problem, table)) is None:
-            state = replace(state, skipped=state.skipped + 1)
-        else:
-            work_done, measuring_s = work_done + amount, measuring_s + spent_s
-            remaining_s = max(work_left, 0) * measuring_s / work_done
-            state = replace(state, swept=state.swept + 1, remaining_s=remaining_s)
-        report(state := replace(state, elapsed_s=time.monotonic() - started))
-    return replace(state, elapsed_s=time.monotonic() - started)
+        amount = sum((each.predicted_us or 0) + _OVERHEAD_US for each in ranked) or 1
+        wanted[problem] = ([each.candidate for each in ranked], amount)
+    conditions = selector._device().records.conditions_of(operation)
+    return offers.families_of(operation), provenance_of(conditions), wanted
 
 
-def _sweep_one(
-    selector: Selector, offers: Offers, problem: Problem, table: SweepTable
-) -> float | None:
-    """The seconds spent measuring, or None if the problem had to be passed over."""
+@lru_cache(maxsize=16)
+def _sweepable(offers: Offers) -> Offers:
+    """No model describes the vendor's library, so its rows would train nothing."""
+    choice = offers.choice._replace(vendor=None)
+    return Offers(offers.hardware, offers.model, choice, whole_catalogue=True)
+
+
+def _sweep_one(selector: Selector, problem: Problem) -> _Swept:
     request = Request(None, "full", selector._scope(), uses_store=False)
     try:
         with selector._device_lock:
-            result = selector._device().measure(problem, offers, request)
+            result = selector._device().measure(problem, _sweepable(selector._offers), request)
     except (InvalidInputError, TuningError) as error:
         _require_toolchain(getattr(error, "trials", ()))
-        _pass_over(problem, error)
-        return None
+        return _pass_over(problem, error)
     _require_toolchain(result.trials)
     # Such rows would be trained on, and never taken again.
     if result.busy or result.source != "measured" or any(t.temporary for t in result.trials):
-        _pass_over(problem, result.incomplete or "the GPU was busy")
-        return None
-    table.add(problem, result.trials)
-    return result.measure_s
+        return _pass_over(problem, result.incomplete or "the GPU was busy")
+    return _Swept(problem, result.trials, result.measure_s)
 
 
-def _pass_over(problem: Problem, cause: object) -> None:
+def _pass_over(problem: Problem, cause: object) -> _Swept:
     warnings.warn(f"passing over {problem}: {cause}", TilecastWarning, stacklevel=1)
+    return _Swept(problem)
 
 
 def _require_toolchain(trials: Iterable[Trial]) -> None:

@@ -1,0 +1,152 @@
+"""`rank` and `tune` for all the problems of a file."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import NamedTuple
+
+from tilecast import Selector, TuningError
+from tilecast.cli import documents, workload_text
+from tilecast.cli.documents import Document
+from tilecast.cli.engine import Equipment
+from tilecast.cli.output import emit, working
+from tilecast.crew.crew import Crew
+from tilecast.crew.hiring import hired
+from tilecast.files.workloads import Workload, read_workload
+from tilecast.hardware_models.errors import warn
+from tilecast.hardware_models.hardware import Hardware
+from tilecast.hardware_models.paths import require_writable, user_path, write_atomically
+from tilecast.lookup import checked_k
+from tilecast.store.frozen import read_frozen, write_frozen
+from tilecast.workload.ordering import by_cost
+from tilecast.workload.outcomes import Outcome, WorkloadResult
+from tilecast.workload.steps import Method
+from tilecast.workload.tuning import tune_workload
+
+
+__all__ = ["Method", "Source", "Where", "rank", "tune"]
+
+
+class Source(NamedTuple):
+    path: str
+    # For rows that give none.
+    dtype: str | None
+    layout: str | None
+
+    def read(self, default_dtype: str) -> Workload:
+        path = user_path(self.path, "the workload")
+        return read_workload(path, self.dtype or default_dtype, self.layout)
+
+
+class Where(NamedTuple):
+    device: str
+    store: str | None
+    backend: str
+    workers: int | None
+
+
+def rank(selector: Selector, source: Source, k: int, limit: str | None, as_json: bool) -> None:
+    with working("Ranking"):
+        workload = source.read(selector._offers.default_dtype)
+        rankings = by_cost(selector, workload.counts, checked_k(k), selector._scope(None, limit))
+    problems = [
+        documents.problem(each.problem)
+        | {"count": each.calls, "predicted_total_us": each.predicted_us, "note": each.note}
+        | {"solutions": [documents.solution(solution) for solution in each.solutions]}
+        for each in rankings
+    ]
+    document = _heading(source, workload, selector.hardware) | {"problems": problems}
+    document["model"] = selector.model.id if selector.hardware.speeds else None
+    emit(document, workload_text.ranking, as_json)
+
+
+def tune(
+    equipment: Equipment,
+    where: Where,
+    source: Source,
+    method: Method,
+    *,
+    budget_s: float | None,
+    refine: bool,
+    report: str | None,
+    freeze: str | None,
+    as_json: bool,
+) -> None:
+    started = time.monotonic()
+    page, frozen = _checked_outputs(report, freeze)
+    with working("Tuning") as show, hired(equipment, *where) as crew:
+        workload = source.read(crew.identity.hardware.default_dtype)
+        result = tune_workload(
+            *(crew, workload.counts, method, started, budget_s, refine),
+            progress=lambda state: show(workload_text.progress(state)),
+        )
+    document = _heading(source, workload, crew.identity.hardware) | _tuning(result, crew)
+    document |= {"frozen": frozen and _freeze(result, frozen), "report": report}
+    if page:
+        html = workload_text.report(document, result.outcomes, crew.identity.hardware)
+        write_atomically(page, html.encode())
+    emit(document, workload_text.tuning, as_json)
+    if all(each.source == "failed" for each in result.outcomes):
+        raise TuningError(f"no problem could be tuned; the first: {result.outcomes[0].note}")
+
+
+def _checked_outputs(report: str | None, freeze: str | None) -> tuple[Path | None, Path | None]:
+    """Before the long work, and not after it."""
+    page = None if report is None else user_path(report, "the report")
+    frozen = None if freeze is None else user_path(freeze, "the file to freeze")
+    for path in filter(None, (page, frozen)):
+        require_writable(path)
+    if page:
+        import tilecast.files.html_page  # noqa: F401  (it objects if matplotlib is absent)
+    if frozen and frozen.exists():
+        read_frozen(frozen)
+    return page, frozen
+
+
+def _freeze(result: WorkloadResult, path: Path) -> Document | None:
+    if not (tuned := [each for each in result.outcomes if each.is_tuned]):
+        warn(f"no problem is tuned yet, so {path} is not written")
+        return None
+    count = write_frozen(path, [entry for each in tuned for entry in each.entries])
+    return {"path": str(path), "problems": len(tuned), "entries": count}
+
+
+def _heading(source: Source, workload: Workload, hardware: Hardware) -> Document:
+    return {
+        "workload": source.path,
+        "format": workload.format,
+        "skipped": sum(each.count for each in workload.skipped),
+        "skipped_reasons": [asdict(each) for each in workload.skipped],
+        "notes": [asdict(each) for each in workload.notes],
+        "hardware": documents.summary(hardware),
+    }
+
+
+def _tuning(result: WorkloadResult, crew: Crew) -> Document:
+    gains = {"first_prediction": result.gain_over_first_pick, "vendor": result.gain_over_vendor}
+    return {
+        "replayed": not crew.identity.is_real,
+        "workers": crew.size,
+        "problems": [_outcome(each) for each in result.outcomes],
+        "tuned": sum(each.is_tuned for each in result.outcomes),
+        "gain_over": {name: gain and gain._asdict() for name, gain in gains.items()},
+        "refinements": [documents.refinement(each) for each in result.refinements],
+        "elapsed_s": result.elapsed_s,
+        "compile_s": sum(each.compile_s for each in result.outcomes),
+        "measure_s": sum(each.measure_s for each in result.outcomes),
+        "refine_s": result.refine_s,
+    }
+
+
+def _outcome(outcome: Outcome) -> Document:
+    times = {"time_us": outcome.time_us, "predicted_us": outcome.predicted_us}
+    return documents.problem(outcome.problem) | {
+        "count": outcome.calls,
+        "source": outcome.source,
+        "winner": outcome.winner and documents.candidate(outcome.winner) | times,
+        "first_prediction_time_us": outcome.first_pick_us,
+        "vendor_time_us": outcome.vendor_us,
+        "note": outcome.note,
+    }

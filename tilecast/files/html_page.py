@@ -1,0 +1,80 @@
+"""The parts of an HTML page that needs no other file. All text that it is given stays text."""
+
+from __future__ import annotations
+
+import base64
+import io
+from collections.abc import Callable, Sequence
+from html import escape
+from typing import Any
+
+from tilecast.hardware_models.errors import UnavailableError
+
+try:
+    from matplotlib.figure import Figure
+except ImportError:
+    raise UnavailableError(
+        "the report's plots need matplotlib, which is not installed; "
+        "install tilecast with its report extra"
+    ) from None
+
+_INCHES, _DOTS_PER_INCH = (5.6, 4.2), 160
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; background: #fff;
+       max-width: 72rem; margin: 2rem auto; padding: 0 1rem; }
+table { border-collapse: collapse; margin: 1rem 0; font-variant-numeric: tabular-nums;
+        display: block; overflow-x: auto; }
+th, td { padding: .25rem .75rem; text-align: right; border-bottom: 1px solid #d8dee4; }
+th:first-child, td:first-child { text-align: left; }
+.plots { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(26rem, 100%), 1fr)); }
+figure { margin: 1rem .5rem; } img { width: 100%; } figcaption, .note { color: #57606a; }
+"""
+# What draws on a plot's axes, and its caption.
+Plot = tuple[Callable[[Any], None], str]
+
+
+def page(title: str, *parts: str) -> str:
+    """`parts` come from the other functions here."""
+    body = "\n".join(parts)
+    return printable(f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><title>{escape(title)}</title>
+<meta name="viewport" content="width=device-width, initial-scale=1"><style>{_STYLE}</style></head>
+<body><h1>{escape(title)}</h1>{body}</body></html>
+""")
+
+
+def paragraph(text: str) -> str:
+    return f"<p>{escape(text)}</p>"
+
+
+def note(text: str) -> str:
+    return f'<p class="note">{escape(text)}</p>'
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """The first row is the header."""
+    lines = (
+        "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row)
+        for row, tag in zip(rows, ["th", *["td"] * (len(rows) - 1)], strict=True)
+    )
+    return "<table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>"
+
+
+def plots(*each: Plot) -> str:
+    return f'<div class="plots">{"".join(_figure(*plot) for plot in each)}</div>'
+
+
+def printable(text: str) -> str:
+    """A file in another encoding may have left undecodable bytes in a name."""
+    return text.encode(errors="replace").decode()
+
+
+def _figure(draw: Callable[[Any], None], caption: str) -> str:
+    figure, image = Figure(_INCHES, layout="constrained"), io.BytesIO()
+    axes = figure.subplots()
+    axes.grid(alpha=0.25)
+    draw(axes)
+    figure.savefig(image, format="png", dpi=_DOTS_PER_INCH, metadata={"Software": None})
+    source = "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
+    text = escape(caption)
+    return f'<figure><img alt="{text}" src="{source}"><figcaption>{text}</figcaption></figure>'

@@ -1,0 +1,40 @@
+"""A workload's problems, by the time that they are predicted to take in all."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from tilecast.filters import Scope
+from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.kernels.operands import Problem
+from tilecast.predictor.solution import Solution
+from tilecast.selector import Selector
+
+
+class Ranking(NamedTuple):
+    problem: Problem
+    calls: int
+    solutions: Sequence[Solution]
+    # Why there are no solutions, or why they have no times.
+    note: str | None
+    # Of all the calls, with the first solution.
+    predicted_us: float | None = None
+
+
+def by_cost(
+    selector: Selector, counts: Mapping[Problem, int], k: int, scope: Scope
+) -> list[Ranking]:
+    """Those with no prediction come last, by their arithmetic."""
+    rankings = []
+    for problem, calls in counts.items():
+        try:
+            top = selector._find(problem, k, scope)
+        # One dtype that the device lacks must not cost the rest their answers.
+        except InvalidInputError as error:
+            rankings.append(Ranking(problem, calls, (), str(error)))
+            continue
+        each_us = top[0].predicted_us if top else None
+        rankings.append(Ranking(problem, calls, top, top.note, each_us and calls * each_us))
+    rankings.sort(key=lambda each: (-(each.predicted_us or 0), -each.calls * each.problem.flops))
+    return rankings

@@ -1,0 +1,71 @@
+"""The plots of a tuned workload. Only measured times are drawn."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tilecast.hardware_models.hardware import Hardware
+from tilecast.kernels.operands import Problem, element_of, operand_sizes
+from tilecast.workload.outcomes import Outcome
+
+if TYPE_CHECKING:
+    from tilecast.files.html_page import Plot
+
+
+def plots_of(outcomes: Sequence[Outcome], hardware: Hardware) -> list[Plot]:
+    if not (timed := [each for each in outcomes if each.time_us]):
+        return []
+    roofline = "Roofline. A dot's area follows its share of the time, and the lines are the peaks."
+    gains = "Each rival's time over the winner's, the most costly problem first."
+    return [(partial(_roofline, timed, hardware), roofline), (partial(_gains, timed), gains)]
+
+
+def intensity(problem: Problem) -> float:
+    """FLOPs for each byte, if every operand crossed the memory bus once and C's old value too."""
+    sizes = operand_sizes(problem)
+    sizes["c"] *= 2 if problem.beta else 1
+    return problem.flops / sum(n * element_of(problem, name).itemsize for name, n in sizes.items())
+
+
+def _roofline(timed: Sequence[Outcome], hardware: Hardware, axes: Any) -> None:
+    rows = [(intensity(o.problem), o.problem.flops, o.calls, o.time_us) for o in timed]
+    intensities, flops, calls, times_us = np.array(rows, float).T
+    areas = 12 + 300 * calls * times_us / np.max(calls * times_us)
+    dtypes = np.array([str(each.problem.dtype) for each in timed])
+    for dtype in sorted(set(dtypes)):
+        its = dtypes == dtype
+        speeds = flops[its] / times_us[its] / 1e6
+        dots = axes.scatter(intensities[its], speeds, areas[its], alpha=0.5, lw=0, label=dtype)
+        if roof := _roof(hardware, dtype, intensities):
+            axes.plot(*roof, color=dots.get_facecolor()[0], alpha=1, linewidth=1)
+    axes.set(xscale="log", yscale="log", xlabel="FLOPs per byte", ylabel="measured TFLOP/s")
+    axes.legend(loc="lower right", markerscale=0.5)
+
+
+def _roof(hardware: Hardware, dtype: str, intensities: Any) -> tuple[Any, Any] | None:
+    if (speeds := hardware.speeds) is None:
+        return None
+    per_cycle = speeds.matrix_flops_per_cycle(dtype) or speeds.vector_flops_per_cycle
+    peak = per_cycle * speeds.clock_mhz * hardware.limits.compute_units / 1e6
+    slope = speeds.dram_gb_per_s / 1e3
+    ridge = peak / slope
+    span = np.array([min(intensities.min(), ridge) / 2, ridge, max(intensities.max(), ridge) * 2])
+    return span, np.minimum(span * slope, peak)
+
+
+def _gains(timed: Sequence[Outcome], axes: Any) -> None:
+    for label, field in (("first prediction", "first_pick_us"), ("vendor's library", "vendor_us")):
+        points = [
+            (place, theirs / each.time_us)
+            for place, each in enumerate(timed, 1)
+            if (theirs := getattr(each, field))
+        ]
+        if points:
+            axes.plot(*zip(*points, strict=True), ".", label=label)
+    axes.axhline(1, color="black", linewidth=0.6, label="winner")
+    axes.set(xlabel="problem", ylabel="time over the winner's")
+    axes.legend(loc="upper left")

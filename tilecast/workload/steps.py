@@ -1,0 +1,104 @@
+"""What a worker does for a workload. Each step runs beside the device, on its selector."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tilecast.filters import Patterns, Scope
+from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.operands import Problem
+from tilecast.predictor.model import Model
+from tilecast.request import checked_request
+from tilecast.results import Refinement, TuneResult, TuningError
+from tilecast.selector import Selector
+from tilecast.workload.ordering import by_cost
+from tilecast.workload.outcomes import Outcome
+
+# For `k="auto"`: about as many as it times.
+_USUAL_COUNT = 4
+# The kernel that stands for the vendor's library on a CPU.
+_CPU_VENDOR = "numpy_matmul"
+
+
+class Method(NamedTuple):
+    """`Selector.tune`'s arguments, the same for every problem."""
+
+    k: Any = 5
+    mode: str = "guided"
+    refresh: bool = False
+    only: Patterns | None = None
+    workspace_limit: int | str | None = None
+    priming: str = "off"
+
+    def scope(self, selector: Selector) -> Scope:
+        return selector._scope(self.only, self.workspace_limit)
+
+
+class Task(NamedTuple):
+    problem: Problem
+    calls: int
+    # Those that a guided search will time first.
+    shortlist: Sequence[Candidate]
+    # For a problem that needs no timing.
+    outcome: Outcome | None
+
+
+def plan(selector: Selector, counts: Mapping[Problem, int], method: Method) -> list[Task]:
+    """The most costly first."""
+    scope = method.scope(selector)
+    request = checked_request(
+        method.k, method.mode, scope, method.refresh, None, method.priming, False
+    )
+    tasks = []
+    for problem, calls, top, *_ in by_cost(selector, counts, request.k or _USUAL_COUNT, scope):
+        known = selector._knowledge(problem, scope).winner if top and not method.refresh else None
+        is_known = known and selector._settles(problem, known, request, may_build=False)
+        is_done = is_known or method.mode == "predict"
+        outcome = tune(selector, problem, calls, method) if is_done else None
+        tasks.append(Task(problem, calls, [each.candidate for each in top], outcome))
+    return tasks
+
+
+def tune(
+    selector: Selector,
+    problem: Problem,
+    calls: int,
+    method: Method,
+    budget_s: float | None = None,
+    model: Model | None = None,
+) -> Outcome:
+    """`model` is one that another worker has refined."""
+    if model and model.id != selector.model.id:
+        selector._pin(model)
+    try:
+        result = selector.tune(problem, budget_s=budget_s, **method._asdict())
+    except (InvalidInputError, TuningError) as error:
+        return Outcome(problem, calls, "failed", note=str(error))
+    winner, records = result.winner, selector._device().records
+    return Outcome(
+        *(problem, calls, result.source, winner.candidate, winner.time_us, winner.predicted_us),
+        *_rivals_us(selector, result, method.scope(selector)),
+        *(result.incomplete, result.compile_s, result.measure_s, records.entries(problem)),
+    )
+
+
+def refine_if_due(selector: Selector) -> Refinement | None:
+    return selector.refine() if selector._refit_is_due() else None
+
+
+def _rivals_us(
+    selector: Selector, result: TuneResult, scope: Scope
+) -> tuple[float | None, float | None]:
+    """The times of the model's first pick and of the vendor's library."""
+    problem, offers = result.winner.problem, selector._offers
+    trials = result.trials or selector._device().records.ranking(problem, scope, offers)
+    times = {trial.candidate: trial.time_us for trial in trials if trial.status == "timed"}
+    if not times:
+        return None, None
+    ranked = offers.ranked(problem, 1 if not scope.rules else 2**30, unranked=False)
+    first = next((s.candidate for s in ranked if scope.allows(s.candidate, problem)), None)
+    vendor = offers.vendor_for(problem)
+    theirs = [us for c, us in times.items() if us and c.kernel in (_CPU_VENDOR, vendor and vendor.kernel)]
+    return times.get(first) if first else None, min(theirs, default=None)

@@ -1,0 +1,142 @@
+"""Tuning a workload on a crew, under one budget, with the model refined on the way."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from typing import NamedTuple
+
+from tilecast.bench.ahead import Ahead
+from tilecast.crew.crew import Crew, FatalProblemError
+from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.kernels.operands import Problem
+from tilecast.predictor.model import Model
+from tilecast.results import Refinement
+from tilecast.settings import Settings
+from tilecast.workload import steps
+from tilecast.workload.outcomes import Outcome, WorkloadResult
+from tilecast.workload.steps import Method, Task
+
+# A refit on the way must have problems left to pay for it, and may take this share of the run.
+_LEAST_LEFT_FOR_REFIT, _REFIT_SHARE = 10, 0.2
+# What one is taken to cost until one has been made.
+_FIRST_REFIT_S = 3.0
+_OUT_OF_TIME = "the budget ran out"
+
+
+class Progress(NamedTuple):
+    done: int
+    total: int
+    elapsed_s: float
+    # An estimate. None until a problem has been timed.
+    remaining_s: float | None
+
+
+def tune_workload(
+    crew: Crew,
+    counts: Mapping[Problem, int],
+    method: Method,
+    started: float,
+    budget_s: float | None = None,
+    refine: bool = True,
+    progress: Callable[[Progress], None] = lambda state: None,
+) -> WorkloadResult:
+    """The budget counts from `started`, a reading of `time.monotonic`.
+
+    Each result is stored as it comes, so a later call carries on. Problems that the budget does
+    not reach get the model's pick.
+    """
+    if budget_s is not None and not budget_s > 0:
+        raise InvalidInputError(f"the budget is {budget_s!r} seconds; give more than 0")
+    tasks = crew.ask(steps.plan, dict(counts), method)
+    outcomes = {task.problem: task.outcome for task in tasks if task.outcome}
+    waiting = [task for task in tasks if not task.outcome]
+    with ExitStack() as stack:
+        ahead = _compiling_ahead(crew, waiting, method)
+        if ahead:
+            stack.enter_context(closing(ahead))
+        run = _Run(crew, method, started, started + (budget_s or math.inf), refine, ahead)
+        run.left, began = len(waiting), time.monotonic()
+        progress(Progress(len(outcomes), len(tasks), began - started, None))
+        for count, outcome in enumerate(crew.each(run.tune, waiting), 1):
+            outcomes[outcome.problem], now = outcome, time.monotonic()
+            run.left = len(waiting) - count
+            remaining_s = min(run.left * (now - began) / count, max(run.deadline - now, 0))
+            progress(Progress(len(outcomes), len(tasks), now - started, remaining_s))
+    # As after a single problem: a refit takes seconds, which a budget does not have.
+    if waiting and refine and budget_s is None:
+        run.refit()
+    ordered = [outcomes[task.problem] for task in tasks]
+    return WorkloadResult(ordered, run.refinements, time.monotonic() - started, run.refit_s)
+
+
+class _Run:
+    """`tune` is called from a thread for each worker."""
+
+    def __init__(
+        self,
+        crew: Crew,
+        method: Method,
+        started: float,
+        deadline: float,
+        refine: bool,
+        ahead: Ahead | None,
+    ) -> None:
+        self._crew, self._method, self._refine, self._ahead = crew, method, refine, ahead
+        self._started, self.deadline, self.left = started, deadline, 0
+        self.refinements: list[Refinement] = []
+        self.refit_s, self._last_refit_s = 0.0, _FIRST_REFIT_S
+        self._model: Model | None = None
+        self._refitting = threading.Lock()
+
+    def tune(self, task: Task) -> Outcome:
+        problem, calls = task.problem, task.calls
+        if self._refit_pays():
+            self.refit()
+        if self._ahead and self._left_s() > 0:
+            self._ahead.wait_for(problem, self._left_s())
+        try:
+            if (left_s := self._left_s()) > 0:
+                budget_s = left_s if left_s < math.inf else None
+                return self._crew.ask(steps.tune, problem, calls, self._method, budget_s, self._model)
+            unmeasured = self._method._replace(mode="predict", refresh=False)
+            outcome = self._crew.ask(steps.tune, problem, calls, unmeasured, None, self._model)
+        except FatalProblemError as error:
+            return Outcome(problem, calls, "failed", note=str(error))
+        source = outcome.source if outcome.winner else "predicted"
+        return outcome._replace(source=source, note=_OUT_OF_TIME)
+
+    def refit(self) -> None:
+        if not self._refitting.acquire(blocking=False):
+            return
+        try:
+            began = time.monotonic()
+            if refinement := self._crew.ask(steps.refine_if_due):
+                self._last_refit_s = time.monotonic() - began
+                self.refit_s += self._last_refit_s
+                self.refinements.append(refinement)
+                self._model = refinement.model if refinement.adopted else self._model
+        finally:
+            self._refitting.release()
+
+    def _refit_pays(self) -> bool:
+        if not self._refine or self.left < _LEAST_LEFT_FOR_REFIT:
+            return False
+        has_share = self.refit_s <= _REFIT_SHARE * (time.monotonic() - self._started)
+        return has_share and self._last_refit_s <= _REFIT_SHARE * self._left_s()
+
+    def _left_s(self) -> float:
+        return self.deadline - time.monotonic()
+
+
+def _compiling_ahead(crew: Crew, waiting: list[Task], method: Method) -> Ahead | None:
+    """Compiling would disturb a CPU's timings, and a full search's own batches fill the cores."""
+    hardware, _, is_real = crew.identity
+    if hardware.is_cpu or not (is_real and crew.is_local and method.mode == "guided"):
+        return None
+    # The workers begin on the first ones at once.
+    wanted = {task.problem: task.shortlist for task in waiting[crew.size :]}
+    return Ahead(hardware, Settings.from_environment().cache, wanted) if wanted else None
