@@ -67,8 +67,14 @@ class Sheet:
 def content_of(path: Path, most_bytes: int = _LARGEST_BYTES + 1) -> bytes:
     try:
         with path.open("rb") as file:
-            compressed = file.peek(2)[:2] == b"\x1f\x8b"
-            stream: io.BufferedIOBase = gzip.GzipFile(fileobj=file) if compressed else file
+            start = file.peek(3)
+            stream: io.BufferedIOBase = file
+            if start.startswith(b"\x1f\x8b"):
+                stream = gzip.GzipFile(fileobj=file)
+            elif start.startswith(b"BZh"):
+                import bz2
+
+                stream = bz2.BZ2File(file)
             content = stream.read(most_bytes)
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
