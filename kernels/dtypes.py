@@ -33,19 +33,29 @@ DTYPES = {
     "fp8_e4m3fnuz": Dtype("float8_e4m3fnuz", 1, "fp8e4b8", 2.0**-4, 2.0**-11, 240.0, "bf16"),
     "fp8_e5m2fnuz": Dtype("float8_e5m2fnuz", 1, "fp8e5b16", 2.0**-3, 2.0**-11, 57344.0, "bf16"),
 }
-_ALIASES = {
-    "f16": "fp16", "half": "fp16", "float16": "fp16", "bfloat16": "bf16",
-    "f32": "fp32", "float32": "fp32", "xf32": "tf32",
-    "fp8": "fp8_e4m3", "fp8_e4m3fn": "fp8_e4m3", "float8_e4m3fn": "fp8_e4m3",
-    "float8_e5m2": "fp8_e5m2", "float8_e4m3fnuz": "fp8_e4m3fnuz", "float8_e5m2fnuz": "fp8_e5m2fnuz",
-}  # fmt: skip
+# As numpy, PyTorch, Triton, the BLAS libraries and MIOpen spell them.
+_SPELLINGS = {
+    "fp16": "f16 f16_r half float16",
+    "bf16": "bf16_r bfp16 bfloat16",
+    "fp32": "f32 f32_r float single float32",
+    "tf32": "xf32 xf32_r tfloat32",
+    "fp8_e4m3": "fp8 f8 f8_r e4m3 fp8_e4m3fn float8_e4m3fn float8e4nv",
+    "fp8_e5m2": "bf8 bf8_r e5m2 float8_e5m2 float8e5",
+    "fp8_e4m3fnuz": "f8_fnuz_r e4m3fnuz float8_e4m3fnuz float8e4b8",
+    "fp8_e5m2fnuz": "bf8_fnuz_r e5m2fnuz float8_e5m2fnuz float8e5b16",
+}
+_ALIASES = {alias: name for name, aliases in _SPELLINGS.items() for alias in aliases.split()}
+_MODULES = ("torch", "numpy", "np", "jnp", "tl")
 
 
 def dtype_name(dtype: object) -> str:
     """Our name for a type, given by name or as numpy's or PyTorch's own."""
-    text = str(getattr(dtype, "__name__", dtype)).strip().lower().removeprefix("torch.")
+    text = str(getattr(dtype, "__name__", dtype)).strip().lower().replace("-", "_")
+    module, _, rest = text.partition(".")
+    text = rest if module in _MODULES else text
     name = _ALIASES.get(text, text)
-    if name not in DTYPES:
+    # The word means fp32, as in C, but to numpy and PyTorch Python's own type means fp64.
+    if name not in DTYPES or dtype is float:
         raise InvalidInputError(f"unknown dtype {dtype!r}; use one of {', '.join(DTYPES)}")
     return name
 

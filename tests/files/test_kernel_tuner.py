@@ -90,7 +90,7 @@ def test_several_caches_are_several_problems(tmp_path, hasty):
     [
         ('{"results": []}', "no tune_params_keys"),
         (cache_text()[:-60], "not valid JSON"),
-        ('{"cache": ' + "[" * 100_000, "not valid JSON"),
+        ('{"cache": ' + "[" * 100_000, "nested more than 32 deep"),
         (cache_text().replace('"unroll": "no",', "", 1), "entry 2: it lacks a parameter"),
     ],
     ids=["other JSON", "cut short", "nested", "no parameter"],

@@ -11,7 +11,7 @@ import typer
 
 import tilecast
 from tilecast import InvalidInputError, TilecastError, UnavailableError
-from tilecast.cli import doctor, documents, learning, store, text, tuning
+from tilecast.cli import doctor, documents, learning, store, text, tuning, workload
 from tilecast.cli.options import TAKES_SHAPE, AsJson, present_devices
 from tilecast.cli.output import emit, say
 
@@ -50,6 +50,7 @@ for _command in (
     learning.train,
     learning.predict,
     learning.evaluate,
+    workload.workload,
     doctor.doctor,
 ):
     app.command()(_command)

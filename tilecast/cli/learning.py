@@ -13,6 +13,7 @@ from tilecast import InvalidInputError, Selector
 from tilecast.cli import documents, engine, learning_text
 from tilecast.cli.options import AsJson, Device, ModelFile, Override, named_or_present, seconds
 from tilecast.cli.output import emit, working
+from tilecast.cli.workload import warn_of_remarks
 from tilecast.hardware_models.paths import user_path
 from tilecast.kernels.operands import Problem
 
@@ -37,7 +38,7 @@ def sweep(
     ],
     workload: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="A list of problems. Default: generated shapes."),
+        typer.Option(metavar="FILE", help="A log or list of problems. Default: generated shapes."),
     ] = None,
     shapes: Annotated[
         int | None, typer.Option(help=f"How many to generate. Default: {_DEFAULT_SHAPES}.")
@@ -104,6 +105,7 @@ def sweep(
             path = user_path(workload, "the workload")
             given: Sequence[str | None] = layouts or (None,)
             read = [read_workload(path, d, each) for d in dtypes for each in given]
+            warn_of_remarks(workload, read[0])
             problems = [problem for each in read for problem in each.counts]
         state = tilecast.sweep(
             selector,

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from tilecast.files.sheets import Sheet, number, whole_number
+from tilecast.files.numerals import number, whole_number
+from tilecast.files.sheets import Sheet, printable
 from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.catalogue import FAMILIES
@@ -74,8 +75,9 @@ def warn_of_repeats(sheet: Sheet, schema: Schema, repeats: int) -> None:
     known |= set() if schema.problem else {*GEMM_COLUMNS, "kernel", *knobs}
     known |= {CONV_COLUMN, *_CONV_KNOBS} if CONV_COLUMN in sheet.names else set()
     if repeats and (unused := [title for title in sheet.titles if title.lower() not in known]):
+        names = printable(", ".join(unused))
         warnings.warn(
-            f"{sheet.path}: {repeats:,} rows count as repeats, because {', '.join(unused)} is "
+            f"{sheet.path}: {repeats:,} rows count as repeats, because {names} is "
             "passed over; if that is a knob, train with --problem on tables that all have it",
             TilecastWarning,
             stacklevel=1,
@@ -115,10 +117,10 @@ def _problem_value(name: str, cell: str) -> Value:
     return number(name, cell) if _PUNCTUATED_NUMBER.fullmatch(cell.strip()) else value_of(cell)
 
 
-def gemm_reader(sheet: Sheet, dtype: str, layout: str = "NT") -> Callable[[list[str]], Gemm]:
+def gemm_reader(sheet: Sheet, dtype: str) -> Callable[[list[str]], Gemm]:
     _require(sheet, "mnk", "add it, or for another kernel name the problem's with --problem")
     cells = sheet.cells(GEMM_COLUMNS)
-    defaults = ("", "", "", "1", dtype, layout, "0")
+    defaults = ("", "", "", "1", dtype, "NT", "0")
 
     @cache
     def problem(given: tuple[str, ...]) -> Gemm:
@@ -161,12 +163,13 @@ def _candidate_reader(
 def _setting(knob: tuple[str, Sequence[Any]], cell: str) -> Any:
     name, legal = knob
     if isinstance(legal[0], str):
-        if cell not in legal:
+        if (word := cell if cell in legal else cell.lower()) not in legal:
             raise InvalidInputError(f"{name} is {cell!r}; write one of {', '.join(legal)}")
-        return cell
-    return 0 if 0 in legal and cell in ("0", "0.0") else whole_number(name, cell)
+        return word
+    return whole_number(name, cell, 0 if 0 in legal else 1)
 
 
 def _require(sheet: Sheet, names: Sequence[str], remedy: str) -> None:
     if missing := [name for name in names if sheet.place(name) is None]:
-        raise InvalidInputError(f"{sheet.path} has no column {', '.join(missing)}; {remedy}")
+        names = printable(", ".join(missing))
+        raise InvalidInputError(f"{sheet.path} has no column {names}; {remedy}")

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Any
 
+from tilecast.files.plain_json import parse_json
 from tilecast.files.sheets import Sheet, lines_of
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.kernels.foreign import value_of
@@ -45,10 +45,10 @@ def _document(path: Path, text: str) -> dict[str, Any]:
     # Entries are appended as text, so a file that is still open lacks its two closing braces.
     for ending in (text, text.rstrip().removesuffix(",") + "}}"):
         try:
-            return dict(json.loads(ending))
-        except (ValueError, RecursionError) as error:
+            return dict(parse_json(ending))
+        except InvalidInputError as error:
             fault = error
-    raise InvalidInputError(f"{path} is not valid JSON ({fault}); check the file")
+    raise InvalidInputError(f"{path} is {fault}; check the file")
 
 
 def _outcome(entry: dict[str, Any]) -> tuple[str, str]:

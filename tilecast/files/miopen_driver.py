@@ -5,15 +5,18 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from tilecast.files.entries import BIAS, Entry, UnsupportedError, other_operation
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.kernels.conv.problem import DIRECTIONS, Conv, Extents
 
+DRIVER = "MIOpenDriver"
 _DTYPES = {"conv": "fp32", "convfp16": "fp16", "convbfp16": "bf16"}
 _PROGRAM = re.compile(r"""(?<![^\s/\\"'])MIOpenDriver(?:\.exe)?["']?\s+(?=[A-Za-z])""", re.I)
 _WITHOUT_PROGRAM = re.compile(r"\s*conv\w*\s+--?[^\s\d]")
 _FLAG = re.compile(r"--\w[\w-]*|-[^\s\d-]")
 # What the shell would take for itself: a pipe, a redirection, another command or a comment.
 _SHELL = re.compile(r"\d?>|[|;&<#]")
+_QUOTING = str.maketrans("", "", "\"'\\;")
 # Each flag that shapes the problem: its short form, and the driver's default.
 _FLAGS = {
     "batchsize": ("n", "100"),
@@ -48,6 +51,8 @@ _PASSED_OVER = re.compile(
     r"|dump_output|in_data|weights|in_bias|dout_data|verification_cache|verify_path|pad_val"
     r"|tensor_vect|vector_length|gpualloc|(in|out|wei)_cast_type|init_output_nan|use_hip_graph)"
 )
+_BIAS = re.compile(r"\s(-b|--bias)[\s=]+[1-9]")
+_CAST = re.compile(r"\s(-[URT]|--(in|out|wei)_cast_type)[\s=]")
 
 
 def is_driver_line(text: str) -> bool:
@@ -58,6 +63,17 @@ def is_driver_line(text: str) -> bool:
 def operation_of(line: str) -> str:
     """The driver's first argument, such as `convfp16` or `bnorm`."""
     return _arguments(line)[0]
+
+
+def driver_entry(line: str) -> Entry:
+    """A line of a workload."""
+    if (operation := operation_of(line)) not in _DTYPES:
+        if operation.startswith("conv"):
+            raise UnsupportedError(f"no kernel takes the type of {operation[:40]}")
+        raise other_operation(operation)
+    if _CAST.search(line):
+        raise UnsupportedError("mixed types: a convolution with a cast")
+    return Entry(DRIVER, tuple(convs_of_line(line)), notes=(BIAS,) if _BIAS.search(line) else ())
 
 
 def convs_of_line(line: str) -> list[Conv]:
@@ -129,7 +145,7 @@ def _arguments(line: str) -> list[str]:
         if _SHELL.match(word):
             break
         # The short depth flags are the shell's own characters, so they come quoted or escaped.
-        if bare := re.sub(r"""["'\\;]""", "", word):
+        if bare := word.translate(_QUOTING):
             words.append(bare)
     return words
 

@@ -1,7 +1,8 @@
 """YAML of lists, maps and plain values, built from the parser's events.
 
 PyYAML's own builder takes three times as long on a logic file, recurses without a limit, and
-expands merge keys, which a small file can make enormous. An alias here is only a reference.
+expands merge keys, which a small file can make enormous. An alias here is only a reference,
+but whoever reads the result walks through it, so what aliases stand for is limited too.
 """
 
 from __future__ import annotations
@@ -11,7 +12,8 @@ from typing import Any
 
 from tilecast.hardware_models.errors import InvalidInputError
 
-_DEEPEST = 32
+DEEPEST = 32
+_MOST_ALIASED = 10_000_000
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 
 
@@ -19,31 +21,38 @@ def parse_yaml(text: str) -> Any:
     """Its first document. A tag is ignored."""
     import yaml
 
-    anchors: dict[str, Any] = {}
-    # Each collection that is open, as its items so far and its anchor.
-    stack: list[tuple[list[Any], str | None]] = [([], None)]
+    # Each anchor's value, and how many values that holds.
+    anchors: dict[str, tuple[Any, int]] = {}
+    values = aliased = 0
+    # Each collection that is open, as its items so far, its anchor and the values before it.
+    stack: list[tuple[list[Any], str | None, int]] = [([], None, 0)]
     try:
         for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+            before = values
             if type(event) is yaml.ScalarEvent:
                 value, anchor = event.value if event.style else _scalar(event.value), event.anchor
             elif isinstance(event, yaml.CollectionStartEvent):
-                if len(stack) > _DEEPEST:
-                    raise _fault(event, f"it is nested more than {_DEEPEST} deep")
-                stack.append(([], event.anchor))
+                if len(stack) > DEEPEST:
+                    raise _fault(event, f"it is nested more than {DEEPEST} deep")
+                stack.append(([], event.anchor, values))
                 continue
             elif isinstance(event, yaml.CollectionEndEvent):
-                value, anchor = stack.pop()
+                value, anchor, before = stack.pop()
                 value = _mapping(event, value) if type(event) is yaml.MappingEndEvent else value
             elif isinstance(event, yaml.AliasEvent):
                 if event.anchor not in anchors:
                     raise _fault(event, f"there is no anchor {event.anchor}")
-                value, anchor = anchors[event.anchor], None
+                (value, size), anchor = anchors[event.anchor], None
+                values, aliased = values + size, aliased + size
+                if aliased > _MOST_ALIASED:
+                    raise _fault(event, f"its aliases stand for over {_MOST_ALIASED:,} values")
             elif isinstance(event, yaml.DocumentEndEvent):
                 break
             else:
                 continue
+            values += 1
             if anchor:
-                anchors[anchor] = value
+                anchors[anchor] = value, values - before
             stack[-1][0].append(value)
     except (yaml.YAMLError, UnicodeError) as error:
         line = getattr(getattr(error, "problem_mark", None), "line", None)

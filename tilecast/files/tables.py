@@ -10,7 +10,8 @@ from pathlib import Path
 
 from tilecast.files.columns import ORIGIN_COLUMNS, Schema, row_reader, warn_of_repeats
 from tilecast.files.kernel_tuner import cache_sheet, is_json
-from tilecast.files.sheets import Sheet, content_of, csv_sheet, number
+from tilecast.files.numerals import number
+from tilecast.files.sheets import Sheet, content_of, csv_sheet, limited_lines, lines_of
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.trial import FAILURES, Status
@@ -31,7 +32,8 @@ def open_table(path: Path, columns: Sequence[str] = ("time_us",)) -> Sheet:
     if is_json(content):
         return cache_sheet(path, content)
     wanted = {name.lower() for name in columns}
-    if sheet := csv_sheet(path, content, lambda names: bool(wanted & names)):
+    lines = limited_lines(path, lines_of(content))
+    if sheet := csv_sheet(path, lines, lambda names: bool(wanted & names)):
         return sheet
     raise InvalidInputError(f"{path} has no header with a {columns[0]} column; give a CSV table")
 
@@ -99,5 +101,7 @@ def _time(cell: str) -> float | None:
     if not cell.strip():
         return None
     if (time := number("time_us", cell)) <= 0:
-        raise InvalidInputError(f"time_us is {cell!r}; write a positive time, or leave it empty")
+        raise InvalidInputError(
+            f"time_us is {cell[:40]!r}; write a positive time, or leave it empty"
+        )
     return time if math.isfinite(time) else None

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tilecast.files.plain_yaml import parse_yaml
-from tilecast.files.sheets import content_of, lines_of
+from tilecast.files.sheets import content_of, lines_of, printable
 from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning
 from tilecast.hardware_models.paths import PathLike, user_path
 from tilecast.kernels.dtypes import DTYPES
@@ -62,7 +62,7 @@ def read_library(path: Path) -> Library:
     if untested := [kernel.untested for kernel in kernels if kernel.untested]:
         warnings.warn(
             f"{path}: {len(untested)} solutions are never offered, because tilecast cannot test "
-            f"{untested[0]}",
+            f"{printable(untested[0])}",
             TilecastWarning,
             stacklevel=1,
         )
@@ -121,7 +121,7 @@ def _kernel(fields: Mapping[str, Any], dtype: str, layout: str) -> LibraryKernel
     # An operand that is contiguous along its free size is read a whole vector at a time.
     for place, contiguous in enumerate((layout[0] == "T", layout[1] == "N")):
         least[place] = max(least[place], widths[place] * contiguous)
-    accumulation = fields.get("_GlobalAccumulation")
+    accumulation = _typed(fields, "_GlobalAccumulation", str | int, "")
     if split > 1 and accumulation:
         least[2] = max(least[2], split * _count(fields, "MinKForGSU", 0, least=0))
     # Older files count elements, and give each split's share of the workspace already.

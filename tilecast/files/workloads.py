@@ -1,77 +1,55 @@
-"""Reading a plain list of problems."""
+"""Reading a workload: the problems that a model runs, in any of the formats that list them."""
 
 from __future__ import annotations
 
-import re
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+import itertools
 from pathlib import Path
 
-from tilecast.files.columns import CONV_COLUMN, gemm_reader
-from tilecast.files.miopen_driver import convs_of_line, is_driver_line
-from tilecast.files.sheets import Sheet, content_of, csv_sheet, lines_of
+from tilecast.files.blas_tables import is_blas_header
+from tilecast.files.entries import Defaults
+from tilecast.files.logs import read_lines
+from tilecast.files.problem_lists import is_list_header, read_sheet
+from tilecast.files.sheets import LINES_ABOVE_HEADER, csv_sheet, streamed_lines
+from tilecast.files.tally import Remark, Workload
 from tilecast.hardware_models.errors import InvalidInputError
-from tilecast.kernels.conv.problem import Conv
-from tilecast.kernels.conv.text import conv_from_text
-from tilecast.kernels.operands import Problem
+from tilecast.kernels.dtypes import dtype_name
+from tilecast.kernels.gemm import LAYOUTS
 
-_BETWEEN_SIZES = re.compile(r"\s*[,;|xX\N{MULTIPLICATION SIGN}]\s*|\s+")
+__all__ = ["Remark", "Workload", "read_workload"]
 
-
-@dataclass(frozen=True)
-class Remark:
-    """One reason, how many lines it is true of, and the first of them."""
-
-    reason: str
-    count: int
-    line: int
-
-
-@dataclass(frozen=True)
-class Workload:
-    format: str
-    # The calls of each distinct problem, in order of first appearance.
-    counts: Mapping[Problem, int]
-    # Lines of other operations, and of problems that tilecast cannot run.
-    skipped: tuple[Remark, ...] = ()
-    # Lines whose problem is kept, though something in them is no part of what is tuned.
-    notes: tuple[Remark, ...] = ()
+_CONV_LAYOUTS = ("NCHW", "NHWC", "NCDHW", "NDHWC")
 
 
 def read_workload(path: Path, dtype: str, layout: str | None) -> Workload:
-    """`dtype` and `layout` are for rows that give none."""
-    content = content_of(path)
-    problems: Counter[Problem]
-    if sheet := _conv_lines(path, content):
-        with sheet.reading() as rows:
-            problems = Counter(c for (line,) in rows for c in _convs(line, dtype, layout))
-    else:
-        sheet = csv_sheet(path, content, {"m", "n", "k"}.issubset) or _bare_sizes(path, content)
-        read = gemm_reader(sheet, dtype, layout or "NT")
-        with sheet.reading() as rows:
-            problems = Counter(map(read, rows))
-    if not problems:
-        raise InvalidInputError(f"{path} lists no problem; give rows of M,N,K")
-    return Workload("list", problems)
+    """`dtype` and `layout` are for lines that give none. It has at least one problem."""
+    defaults = _defaults(dtype, layout)
+    with streamed_lines(path) as rest:
+        first = list(itertools.islice(rest, LINES_ABOVE_HEADER))
+        lines = itertools.chain(first, rest)
+        if csv_sheet(path, first, _is_row_major) and (
+            sheet := csv_sheet(path, lines, _is_row_major)
+        ):
+            workload = read_sheet(sheet, defaults)
+        else:
+            workload = read_lines(path, lines, defaults)
+    if not workload.counts:
+        reasons = "".join(f"line {each.line}: {each.reason}; " for each in workload.skipped[:3])
+        raise InvalidInputError(
+            f"{path} lists no problem that tilecast can run; {reasons}give rows of M,N,K, or a log "
+            "of GEMMs or convolutions"
+        )
+    return workload
 
 
-def _conv_lines(path: Path, content: bytes) -> Sheet | None:
-    """If the first line that is no comment is a convolution. A driver's flags may have a `#`."""
-    numbered = enumerate(map(str.strip, lines_of(content)), 1)
-    lines = [(number, [line]) for number, line in numbered if line and line[0] != "#"]
-    first = lines[0][1][0] if lines else ""
-    is_conv = is_driver_line(first) or first.lower().startswith("conv ")
-    return Sheet(path, [CONV_COLUMN], iter(lines)) if is_conv else None
+def _is_row_major(names: set[str]) -> bool:
+    return is_list_header(names) and not is_blas_header(names)
 
 
-def _convs(line: str, dtype: str, layout: str | None) -> list[Conv]:
-    if is_driver_line(line):
-        return convs_of_line(line)
-    return [conv_from_text(line, dtype=dtype, layout=layout)]
-
-
-def _bare_sizes(path: Path, content: bytes) -> Sheet:
-    lines = enumerate((line.partition("#")[0].strip() for line in lines_of(content)), 1)
-    rows = ((number, _BETWEEN_SIZES.split(line.replace('"', ""))) for number, line in lines)
-    return Sheet(path, ["m", "n", "k"], rows)
+def _defaults(dtype: str, layout: str | None) -> Defaults:
+    """A layout is for the operation that has such a layout."""
+    name = (layout or "NT").strip().upper()
+    if name in LAYOUTS:
+        return Defaults(dtype_name(dtype), gemm_layout=name)
+    if name in _CONV_LAYOUTS:
+        return Defaults(dtype_name(dtype), conv_layout=name)
+    raise InvalidInputError(f"unknown layout {layout!r}; use {', '.join(LAYOUTS)}, NCHW or NHWC")

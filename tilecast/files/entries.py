@@ -1,0 +1,73 @@
+"""What one line of a workload says."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.kernels.dtypes import DTYPES, dtype_name
+from tilecast.kernels.operands import Problem
+
+BIAS = "a bias is not tuned"
+ACTIVATION = "an activation is not tuned"
+SCALES = "scaling of the operands or the result is not tuned"
+SHUFFLED = "a pre-shuffled operand is tuned as a plain one"
+
+_OFF = frozenset(("", "0", "0.0", "false", "no", "none", "null"))
+# Types that exist and that no kernel of ours takes. Any other word is more likely a mistake.
+_OTHER_TYPE = re.compile(
+    r"(torch\.|numpy\.|np\.)?([dcz]|c?double|cfloat|(c10::)?complex.*|u?i(nt)?(4|8|16|32|64)(_r)?"
+    r"|(fp|f|float)64(_r)?|b?f(16|32|64)_c|(mx)?(b?f|fp|float)[46](_\w+|x2)?|float8_e8m0fnu)"
+)
+
+
+class Entry(NamedTuple):
+    """With no problem and no reason to skip it, a line is part of its format, like a header."""
+
+    format: str = ""
+    problems: tuple[Problem, ...] = ()
+    calls: int = 1
+    notes: tuple[str, ...] = ()
+    skipped: str = ""
+
+
+class Defaults(NamedTuple):
+    """For lines that give none."""
+
+    dtype: str
+    gemm_layout: str = "NT"
+    conv_layout: str = "NCHW"
+
+
+class UnsupportedError(Exception):
+    """The line is sound, and names nothing that tilecast can run."""
+
+
+def other_operation(name: str) -> UnsupportedError:
+    return UnsupportedError(f"another operation: {name[:40]}")
+
+
+def is_on(setting: str) -> bool:
+    return setting.strip().lower() not in _OFF
+
+
+@lru_cache(maxsize=256)
+def gemm_dtype(inputs: tuple[str, ...], outputs: tuple[str, ...]) -> str:
+    """The dtype of a product whose operands and results have these types."""
+    given, results = ([_known(name) for name in names] for names in (inputs, outputs))
+    dtype = given[0]
+    usual = DTYPES[DTYPES[dtype].output or dtype].storage
+    if len(set(given)) > 1 or any(DTYPES[result].storage != usual for result in results):
+        sides = (" and ".join(dict.fromkeys(names)) for names in (given, results) if names)
+        raise UnsupportedError(f"mixed types: {' to '.join(sides)}")
+    return dtype
+
+
+def _known(name: str) -> str:
+    if _OTHER_TYPE.fullmatch(name.lower()):
+        raise UnsupportedError(f"no kernel takes the type {name.lower()[:40]}")
+    if not name:
+        raise InvalidInputError("a type is empty; name it")
+    return dtype_name(name[:40])

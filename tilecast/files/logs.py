@@ -1,0 +1,166 @@
+"""Workloads that are read line by line, where each line may be of another kind."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from tilecast.files import blas_logs, blas_tables, problem_lists
+from tilecast.files.entries import Defaults, Entry, UnsupportedError
+from tilecast.files.miopen_driver import DRIVER, driver_entry, is_driver_line
+from tilecast.files.sheets import LONGEST_LINE, at_line
+from tilecast.files.tally import Tally, Workload
+from tilecast.files.tunableop import TUNABLEOP, tunableop_entry
+from tilecast.hardware_models.errors import InvalidInputError
+
+_UNKNOWN = "not a line of any known format"
+_BY_PEOPLE = {"", problem_lists.JSON_LINES, problem_lists.SIZES, problem_lists.CONVS}
+_COLOUR = re.compile(r"\x1b\[[0-9;]{0,32}[a-zA-Z]")
+_PROGRAMS = (blas_logs.HIPBLASLT_BENCH, blas_logs.ROCBLAS_BENCH)
+_BEFORE_FLAGS = re.compile(r"""(?:\.exe)?["']?\s+(?=-)""")
+_PREAMBLE = re.compile(r'"?(?:git version:|validator["\s]*[,;\t|])')
+_SIZES = re.compile(r"""["\s]*[-+]?[0-9]""")
+_CONV = re.compile(r"conv\s+[0-9]")
+_OPERATION = re.compile(r"[a-z0-9]+")
+
+# A line's format, and how to read it.
+_Reading = tuple[str, Callable[[], Entry]]
+
+
+def read_lines(path: Path, lines: Iterable[str], defaults: Defaults) -> Workload:
+    """A line that cannot be read is skipped in a tool's log, and is an error in any other file."""
+    reader, numbered = _Reader(defaults), enumerate(lines, 1)
+    recent = reader.tally.recent
+    for number, line in numbered:
+        if seen := recent.get(line):
+            seen.count += 1
+        else:
+            reader.take(_continued(path, line, numbered) if "\\" in line else line, number)
+    workload = reader.tally.workload()
+    if reader.formats <= _BY_PEOPLE:
+        if reader.fault:
+            raise at_line(path, *reader.fault)
+    elif reader.fault:
+        # Among a program's other output, three numbers may be anything.
+        for kind in reader.tally.formats.listed():
+            if kind.reason == problem_lists.SIZES:
+                note = replace(kind, reason="three bare numbers in a log are read as M, N and K")
+                return replace(workload, notes=(*workload.notes, note))
+    return workload
+
+
+def _continued(path: Path, line: str, rest: Iterator[tuple[int, str]]) -> str:
+    """With the lines that a backslash joins to it. As in the shell, a comment does not go on."""
+    parts, length = [], 0
+    while line.rstrip().endswith("\\") and line.lstrip()[0] != "#":
+        parts.append(line.rstrip()[:-1])
+        number, line = next(rest, (0, ""))
+        if (length := length + len(line)) > LONGEST_LINE:
+            raise at_line(path, number, "the command is over 1 MiB long; check the file")
+    return " ".join([*parts, line])
+
+
+class _Reader:
+    def __init__(self, defaults: Defaults) -> None:
+        self.tally = Tally()
+        self.formats: set[str] = set()
+        self.fault: tuple[int, str] | None = None
+        self._defaults = defaults
+        self._table: blas_tables.BlasTable | None = None
+
+    def take(self, line: str, number: int) -> None:
+        if seen := self.tally.recent.get(line):
+            seen.count += 1
+            return
+        kind, text = "", (_COLOUR.sub("", line) if "\x1b" in line else line).strip("\ufeff \r\n")
+        try:
+            lower = text.lower()
+            if "transb" in lower and self._takes_header(lower):
+                return
+            kind, read = self._reading(text, lower)
+            entry = read()
+        except UnsupportedError as reason:
+            entry = Entry(kind, skipped=str(reason))
+        except InvalidInputError as error:
+            self.fault = self.fault or (number, str(error))
+            entry = Entry(skipped=_UNKNOWN if kind in _BY_PEOPLE else f"unreadable: {error}")
+        self.formats.add(entry.format)
+        self.tally.add(line, entry, number)
+
+    def _takes_header(self, lower: str) -> bool:
+        if lower[0] == "#" or " -" in lower or "{" in lower:
+            return False
+        if not (table := blas_tables.table_under(lower)):
+            return False
+        if table != self._table:
+            # The same text may mean something else under another header.
+            self.tally.settle()
+            self._table = table
+        return True
+
+    def _reading(self, text: str, lower: str) -> _Reading:
+        bare = lower.lstrip(',;|"\t\xa0 ')
+        if not bare or bare[0] == "#" or _PREAMBLE.match(lower):
+            return "", Entry
+        if reading := _logged(text, lower):
+            return reading
+        if bare[0] == "{":
+            return problem_lists.JSON_LINES, partial(problem_lists.json_entry, text, self._defaults)
+        if (table := self._table) and table.has(lower):
+            if table.format == blas_tables.RESULTS and self.formats.intersection(_PROGRAMS):
+                return "", partial(Entry, skipped="the result of a command above")
+            return table.format, partial(table.entry, lower, self._defaults.dtype)
+        if _CONV.match(bare):
+            return problem_lists.CONVS, partial(problem_lists.conv_entry, bare, self._defaults)
+        if _SIZES.match(lower):
+            return problem_lists.SIZES, partial(problem_lists.sizes_entry, lower, self._defaults)
+        return "", partial(self._other, lower)
+
+    def _other(self, lower: str) -> Entry:
+        """A title is skipped, but not what may be a header that orders the sizes otherwise."""
+        cells = problem_lists.size_cells(lower)
+        if cells == ["m", "n", "k"]:
+            return Entry()
+        if "\0" in lower:
+            raise InvalidInputError("it is not text; save the file as CSV or text, in UTF-8")
+        is_header = (
+            sorted(cells) == ["k", "m", "n"] or len(re.findall("[,;\t|]+[^,;\t|]", lower)) > 1
+        )
+        if is_header or self.formats - {""}:
+            raise InvalidInputError(
+                f"{lower[:40]!r} is no problem, and no header with M, N and K; mend it, or start "
+                "it with #"
+            )
+        return Entry(skipped=_UNKNOWN)
+
+
+def _logged(text: str, lower: str) -> _Reading | None:
+    """A tool's line, behind whatever a shell or a logger put in front of it."""
+    if "-bench" in lower:
+        for program in _PROGRAMS:
+            _, found, rest = lower.rpartition(program)
+            if found and (gap := _BEFORE_FLAGS.match(rest)):
+                if lower.count("-bench -") > 1:
+                    return program, _two_commands
+                return program, partial(blas_logs.command_entry, program, rest[gap.end() :])
+    if "tunableop_" in lower:
+        before, _, rest = lower.partition("tunableop_")
+        # Its environment variables and its files' names have the word with no operation in front.
+        if name := _OPERATION.match(before[:-40:-1]):
+            return TUNABLEOP, partial(tunableop_entry, name[0][::-1], rest)
+    if "function:" in lower and (inside := lower.partition("{")[2]):
+        rocblas = "rocblas_function:" in inside
+        kind = blas_logs.ROCBLAS_PROFILE if rocblas else blas_logs.HIPBLASLT_PROFILE
+        return kind, partial(blas_logs.profile_entry, kind, inside)
+    if ("miopendriver" in lower or "conv" in lower[:40]) and is_driver_line(text):
+        if lower.count("miopendriver conv") > 1:
+            return DRIVER, _two_commands
+        return DRIVER, partial(driver_entry, text)
+    return None
+
+
+def _two_commands() -> Entry:
+    raise InvalidInputError("the line has two commands; give each a line of its own")

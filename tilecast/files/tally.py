@@ -1,0 +1,89 @@
+"""Adding up the lines of a workload."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+
+from tilecast.files.entries import Entry
+from tilecast.files.sheets import printable
+from tilecast.kernels.operands import Problem
+
+_MOST_REMEMBERED = 1 << 15
+# A reason may quote its line, so a damaged log could give a million of them.
+_MOST_REASONS = 50
+
+
+@dataclass(frozen=True)
+class Remark:
+    """One reason, how many lines it is true of, and the first of them."""
+
+    reason: str
+    count: int
+    line: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    # Several are joined by " + ".
+    format: str
+    # The calls of each distinct problem, in order of first appearance.
+    counts: Mapping[Problem, int]
+    # Lines of other operations, and of problems that tilecast cannot run.
+    skipped: tuple[Remark, ...] = ()
+    # Lines whose problem is kept, though something in them is no part of what is tuned.
+    notes: tuple[Remark, ...] = ()
+
+
+class Remarks:
+    def __init__(self) -> None:
+        self._found: dict[str, list[int]] = {}
+
+    def add(self, reason: str, count: int, line: int) -> None:
+        if reason not in self._found and len(self._found) >= _MOST_REASONS:
+            reason = "other reasons"
+        self._found.setdefault(reason, [0, line])[0] += count
+
+    def listed(self) -> tuple[Remark, ...]:
+        return tuple(Remark(printable(reason), *rest) for reason, rest in self._found.items())
+
+
+@dataclass(slots=True)
+class Seen:
+    entry: Entry
+    line: int
+    count: int = 1
+
+
+class Tally:
+    """A reader that finds a line's text in `recent` adds to its count, and parses nothing."""
+
+    def __init__(self) -> None:
+        self.recent: dict[Hashable, Seen] = {}
+        self.formats, self.skipped, self.notes = Remarks(), Remarks(), Remarks()
+        self._counts: dict[Problem, int] = {}
+
+    def add(self, text: Hashable, entry: Entry, line: int) -> None:
+        if len(self.recent) >= _MOST_REMEMBERED:
+            self.settle()
+        self.recent[text] = Seen(entry, line)
+
+    def settle(self) -> None:
+        """Adds up the recent lines and forgets their text."""
+        counts = self._counts
+        for seen in self.recent.values():
+            kind, problems, calls, notes, skipped = seen.entry
+            if skipped:
+                self.skipped.add(skipped, seen.count, seen.line)
+            if kind:
+                self.formats.add(kind, seen.count, seen.line)
+            for problem in problems:
+                counts[problem] = counts.get(problem, 0) + calls * seen.count
+            for note in notes:
+                self.notes.add(note, seen.count, seen.line)
+        self.recent.clear()
+
+    def workload(self) -> Workload:
+        self.settle()
+        kinds = " + ".join(kind.reason for kind in self.formats.listed())
+        return Workload(kinds, self._counts, self.skipped.listed(), self.notes.listed())
