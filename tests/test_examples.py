@@ -12,6 +12,7 @@ def test_the_examples_run(python, example):
 
 
 def test_the_readmes_python_runs(python):
-    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    # The others are single lines, for the user's own programs.
+    program, *_ = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     done = python("-c", program)
     assert (done.returncode, done.stderr) == (0, "")

@@ -5,6 +5,7 @@ import math
 import re
 import statistics
 import sys
+from operator import itemgetter
 
 import pytest
 
@@ -131,11 +132,13 @@ def test_any_kernel_goes_through_the_same_commands(tilecast, tmp_path):
 
 def test_evaluate_scores_only_unseen_problems_and_agrees_with_predict(tilecast, tmp_path):
     trained()[0].save(tmp_path / "m.npz")
+    # On a handful, one unlucky shape decides whether a baseline is beaten.
+    write_rows(tmp_path / "unseen.csv", gemm_rows(shapes(slice(400, 460))))
     document = tilecast("evaluate seen.csv unseen.csv --hardware h100 --model m.npz --json")
-    assert (document["problems"], "8 that were are left out" in document["method"]) == (6, True)
+    assert (document["problems"], "8 that were are left out" in document["method"]) == (60, True)
     tilecast("predict unseen.csv --hardware h100 --model m.npz -o out.csv")
     scores = []
-    for _, group in itertools.groupby(read_rows(tmp_path / "out.csv"), lambda r: r["m"] + r["n"]):
+    for _, group in itertools.groupby(read_rows(tmp_path / "out.csv"), itemgetter(*"mnk")):
         times = {row["rank"]: float(row["time_us"]) for row in group}
         scores.append(min(times.values()) / times["0"])
     model, *others = document["rankings"].values()
