@@ -45,7 +45,9 @@ class TritonCompiler:
     Given a `pool` of processes, it compiles nothing in this one.
     """
 
-    def __init__(self, hardware: Hardware, cache: BinaryCache, pool: Executor | None = None) -> None:
+    def __init__(
+        self, hardware: Hardware, cache: BinaryCache, pool: Executor | None = None
+    ) -> None:
         self._target = hardware.architecture, hardware.limits.warp_size
         self._shared_limit = hardware.limits.shared_bytes_per_block
         self.suffix = ".cubin" if hardware.vendor == "nvidia" else ".hsaco"
@@ -112,7 +114,9 @@ def _compile_in_process(*arguments: Any) -> Binary | Failure:
 
     result: Binary | Failure
     try:
-        pool = loky.get_reusable_executor(min(joblib.cpu_count(), MOST_COMPILERS), timeout=_IDLE_PROCESS_S)
+        pool = loky.get_reusable_executor(
+            min(joblib.cpu_count(), MOST_COMPILERS), timeout=_IDLE_PROCESS_S
+        )
         result = pool.submit(_compile, *arguments).result()
     except (BrokenExecutor, loky.process_executor.ShutdownExecutorError):
         # One crash breaks the pool for all who were in it, so each tries again alone.

@@ -72,9 +72,7 @@ def open_runtime(
 def present_devices() -> dict[str, Hardware]:
     """Every device that can be tuned on, the preferred one first."""
     settings = Settings.from_environment()
-    gpus = {
-        name: describe_present_gpu(_driver(name, settings).reported) for name in present_gpus()
-    }
+    gpus = {name: describe_present_gpu(_driver(name, settings).reported) for name in present_gpus()}
     return gpus | {"cpu": load_hardware("cpu")}
 
 

@@ -138,7 +138,10 @@ def figures(hardware: Hardware) -> Document:
 
 
 def problem(settled: Problem) -> Document:
-    return {"op": operation_of(settled), **{f.name: getattr(settled, f.name) for f in fields(settled)}}
+    return {
+        "op": operation_of(settled),
+        **{f.name: getattr(settled, f.name) for f in fields(settled)},
+    }
 
 
 def _heading(selector: Selector, asked: Problem) -> Document:

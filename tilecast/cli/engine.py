@@ -93,7 +93,7 @@ class Equipment:
         families(self.families)
 
     def __call__(self, device: str, store: StoreChoice) -> Selector:
-        options = vars(self) | {"families": families(self.families)}
+        options: dict[str, Any] = vars(self) | {"families": families(self.families)}
         return Selector.for_device(device, store, **options)
 
 

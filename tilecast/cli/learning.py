@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 
 import tilecast
-from tilecast import InvalidInputError, Selector
+from tilecast import InvalidInputError
 from tilecast.cli import documents, engine, learning_text
-from tilecast.cli.options import AsJson, Device, ModelFile, Override, named_or_present, seconds
+from tilecast.cli.options import AsJson, Devices, ModelFile, Override, named_or_present, seconds
 from tilecast.cli.output import emit, working
 from tilecast.cli.workload import warn_of_remarks
 from tilecast.hardware_models.paths import user_path
@@ -56,7 +56,9 @@ def sweep(
     budget: Annotated[
         str | None, typer.Option(metavar="TIME", help="Stop after this long: 90s, 10m or 2h.")
     ] = None,
-    device: Device = "auto",
+    device: Devices = "auto",
+    backend: engine.Backend = "local",
+    workers: engine.Workers = None,
     hardware: Override = None,
     family: engine.Families = None,
     exclude: engine.Exclude = None,
@@ -70,31 +72,28 @@ def sweep(
     as_json: AsJson = False,
 ) -> None:
     """Time every candidate on many problems, and write the table to train on."""
+    from tilecast.crew.hiring import hired
     from tilecast.files.workloads import read_workload
+    from tilecast.learning.sweeping import sweep_on
 
     if workload and (shapes is not None or unaligned):
         raise InvalidInputError("--shapes and --unaligned generate shapes; drop them or --workload")
     budget_s = None if budget is None else seconds("the budget", budget)
+    filters = engine.filters(exclude=exclude, disable=disable, deterministic=deterministic)
+    isolation = engine.isolation(isolate, compile_timeout, run_timeout)
+    equipment = engine.Equipment((), hardware, "none", family, filters, timing, isolation)
     with (
         working("Sweeping") as show,
         engine.logging_to(log),
-        Selector.for_device(
-            *(device, False, ()),
-            hardware=hardware,
-            model="none",
-            families=engine.families(family),
-            filters=engine.filters(exclude=exclude, disable=disable, deterministic=deterministic),
-            timing=timing,
-            isolate=engine.isolation(isolate, compile_timeout, run_timeout),
-        ) as selector,
+        hired(equipment, device, False, backend, workers) as crew,
     ):
-        dtypes = (dtype or selector.hardware.default_dtype).split(",")
+        dtypes = (dtype or crew.identity.hardware.default_dtype).split(",")
         layouts = layout.split(",") if layout else []
         problems: Sequence[Problem]
         if workload is None:
             count = _DEFAULT_SHAPES if shapes is None else shapes
             problems = tilecast.covering_problems(
-                selector.hardware,
+                crew.identity.hardware,
                 count,
                 dtypes=dtypes,
                 layouts=layouts,
@@ -107,8 +106,8 @@ def sweep(
             read = [read_workload(path, d, each) for d in dtypes for each in given]
             warn_of_remarks(workload, read[0])
             problems = [problem for each in read for problem in each.counts]
-        state = tilecast.sweep(
-            selector,
+        state = sweep_on(
+            crew,
             problems,
             output,
             budget_s=budget_s,

@@ -41,7 +41,9 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda:N, hip:N or replay:TABLE.")]
 Devices = Annotated[
     str,
-    typer.Option(help="auto, cpu, cuda:N, hip:N or replay:TABLE. Many problems: also cuda:0,cuda:1."),
+    typer.Option(
+        help="auto, cpu, cuda:N, hip:N or replay:TABLE. Many problems: also cuda:0,cuda:1."
+    ),
 ]
 Described = Annotated[
     str | None, typer.Option(help="A GPU's name, cpu, or a TOML file. Default: this machine's.")

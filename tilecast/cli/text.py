@@ -126,7 +126,9 @@ def compilation(document: Document) -> str:
 def _trials(trials: Sequence[Document]) -> str:
     """Those that were tried, and a count of the rest."""
     shown = [each for each in trials if each["status"] in ATTEMPTED][:_MOST_TRIALS_SHOWN]
-    rows = [[e["kernel"], config_text(e), e["predicted_us"], e["time_us"], _outcome(e)] for e in shown]
+    rows = [
+        [e["kernel"], config_text(e), e["predicted_us"], e["time_us"], _outcome(e)] for e in shown
+    ]
     table = _table(rows, ["kernel", "config", "predicted us", "measured us", "status"])
     if rest := Counter(each["status"] for each in trials) - Counter(e["status"] for e in shown):
         counts = ", ".join(f"{count} {status}" for status, count in rest.items())
@@ -200,7 +202,9 @@ def stored(document: Document) -> str:
         for e in document["entries"]
     ]
     table = _table(rows, ["problem", "device", "kernel", "config", "measured us", "search"])
-    crashes = [[e["problem"], e["kernel"], config_text(e), e["reason"]] for e in document["crashes"]]
+    crashes = [
+        [e["problem"], e["kernel"], config_text(e), e["reason"]] for e in document["crashes"]
+    ]
     skipped = _table(crashes, ["problem", "skipped kernel", "config", "because it"])
     return joined([table, skipped, f"{len(rows)} in {document['store']}"])
 

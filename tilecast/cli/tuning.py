@@ -61,7 +61,11 @@ def rank(
 
         device = hardware or hardware_for(loaded, None)
         loaded, layout = loaded if exact else loaded.without_winners(), layout or loaded.layout
-    problem = None if shape is None else problem_from(shape, context.args, dtype, layout, direction, **gemm)
+    problem = (
+        None
+        if shape is None
+        else problem_from(shape, context.args, dtype, layout, direction, **gemm)
+    )
     with working("Ranking"):
         selector = Selector(
             device or named_or_present(None),
@@ -154,7 +158,7 @@ def tune(
     log: engine.LogFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Time the model's top k on a device, and keep the winner: of a problem, or of each in a file."""
+    """Time the model's top k on a device and keep the winner, for a problem or a workload."""
     gemm = {"batch": batch, "alpha": alpha, "beta": beta}
     require_one_subject(shape, workload, direction=direction, compile_only=compile_only, **gemm)
     count = _count(k)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from tilecast.cli import documents, workload_text
 from tilecast.cli.documents import Document
 from tilecast.cli.engine import Equipment
 from tilecast.cli.output import emit, working
+from tilecast.cli.workload import remarks_document, warn_of_remarks
 from tilecast.crew.crew import Crew
 from tilecast.crew.hiring import hired
 from tilecast.files.workloads import Workload, read_workload
@@ -25,7 +25,6 @@ from tilecast.workload.outcomes import Outcome, WorkloadResult
 from tilecast.workload.steps import Method
 from tilecast.workload.tuning import tune_workload
 
-
 __all__ = ["Method", "Source", "Where", "rank", "tune"]
 
 
@@ -37,7 +36,9 @@ class Source(NamedTuple):
 
     def read(self, default_dtype: str) -> Workload:
         path = user_path(self.path, "the workload")
-        return read_workload(path, self.dtype or default_dtype, self.layout)
+        workload = read_workload(path, self.dtype or default_dtype, self.layout)
+        warn_of_remarks(self.path, workload)
+        return workload
 
 
 class Where(NamedTuple):
@@ -117,9 +118,7 @@ def _heading(source: Source, workload: Workload, hardware: Hardware) -> Document
     return {
         "workload": source.path,
         "format": workload.format,
-        "skipped": sum(each.count for each in workload.skipped),
-        "skipped_reasons": [asdict(each) for each in workload.skipped],
-        "notes": [asdict(each) for each in workload.notes],
+        **remarks_document(workload),
         "hardware": documents.summary(hardware),
     }
 

@@ -35,7 +35,7 @@ def ranking(document: Document) -> str:
         cells = [*_kernel(best), _us(best and best["predicted_us"])]
         rows.append([*_problem(each), *cells, _share(each["predicted_total_us"], total_us)])
     total = f"All the calls are predicted to take {total_us / 1e3:,.2f} ms; nothing was measured."
-    lines = [*filter(None, [total_us and total]), *_troubles(document)]
+    lines = ([total] if total_us else []) + _troubles(document)
     return joined([_heading(document), _table(rows, len(problems)), "\n".join(lines)])
 
 
@@ -64,11 +64,13 @@ def report(document: Document, outcomes: Sequence[Outcome], hardware: Hardware) 
 
 def _winners(document: Document) -> Rows:
     def spent_us(each: Document) -> float:
-        return each["count"] * (each["winner"] and each["winner"]["time_us"] or 0)  # type: ignore[no-any-return]
+        return float(each["count"] * ((each["winner"] or {}).get("time_us") or 0))
 
     total_us = sum(map(spent_us, document["problems"]))
     time = "replayed us" if document["replayed"] else "measured us"
-    rows = [["problem", "calls", "kernel", "config", time, "share", "vs first", "vs vendor", "source"]]
+    rows = [
+        ["problem", "calls", "kernel", "config", time, "share", "vs first", "vs vendor", "source"]
+    ]
     for each in document["problems"]:
         time_us = each["winner"] and each["winner"]["time_us"]
         rivals = (each[f"{name}_time_us"] for name in _RIVALS)
@@ -85,7 +87,9 @@ def _summary(document: Document) -> list[str]:
     counts = ", ".join(f"{count:,} {source}" for source, count in sources.items())
     workers = f" on {document['workers']} workers" if document["workers"] > 1 else ""
     parts = {"compiling": "compile_s", "checking and timing": "measure_s", "refining": "refine_s"}
-    spent = ", ".join(f"{duration(document[key])} {what}" for what, key in parts.items() if document[key])
+    spent = ", ".join(
+        f"{duration(document[key])} {what}" for what, key in parts.items() if document[key]
+    )
     lines = [f"Took {duration(document['elapsed_s'])}{workers}{spent and f' ({spent})'}: {counts}."]
     for name, rival in _RIVALS.items():
         if gain := document["gain_over"][name]:
@@ -93,7 +97,9 @@ def _summary(document: Document) -> list[str]:
             lines.append(f"Gain over {rival}: {gain['ratio']:.3f}x, {scope}.")
     if refits := document["refinements"]:
         adopted = sum(each["adopted"] for each in refits)
-        lines.append(f"Refits of the model: {len(refits)}, of which {adopted} did better and stayed.")
+        lines.append(
+            f"Refits of the model: {len(refits)}, of which {adopted} did better and stayed."
+        )
     if any(each["note"] and each["source"] != "failed" for each in problems):
         lines.append(f"{document['tuned']:,} of {len(problems):,} are tuned; a rerun carries on.")
     return lines + _troubles(document)
@@ -104,11 +110,8 @@ def _troubles(document: Document) -> list[str]:
     lines = [f"For {count:,} of the problems: {note}." for note, count in notes.most_common(5)]
     if len(notes) > len(lines):
         lines.append(f"There are {len(notes) - len(lines):,} more notes; --json has them all.")
-    for verb, key in (("Skipped", "skipped_reasons"), ("Kept", "notes")):
-        lines += (
-            f"{verb} {each['count']:,} of the lines, from line {each['line']}: {each['reason']}."
-            for each in document[key]
-        )
+    if skipped := document["skipped"]:
+        lines.append(f"Skipped {skipped:,} of the file's lines; `tilecast workload` says why.")
     return lines
 
 

@@ -152,7 +152,9 @@ def _connect() -> None:
         ray.init(logging_level=logging.ERROR, log_to_driver=False, include_dashboard=False)
     except (OSError, ValueError, RuntimeError) as error:
         cause = " ".join(str(error).split())
-        raise UnavailableError(f"cannot reach the Ray cluster: {cause}; check RAY_ADDRESS") from None
+        raise UnavailableError(
+            f"cannot reach the Ray cluster: {cause}; check RAY_ADDRESS"
+        ) from None
 
 
 def _places(kind: str, most: int | None) -> tuple[int, dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Giving a worker on another host a copy of the store, so that one host alone writes the real one."""
+"""A copy of the store for each remote worker, so that one host alone writes the real one."""
 
 from __future__ import annotations
 

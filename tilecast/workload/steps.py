@@ -77,10 +77,15 @@ def tune(
     except (InvalidInputError, TuningError) as error:
         return Outcome(problem, calls, "failed", note=str(error))
     winner, records = result.winner, selector._device().records
+    first_pick_us, vendor_us = _rivals_us(selector, result, method.scope(selector))
     return Outcome(
         *(problem, calls, result.source, winner.candidate, winner.time_us, winner.predicted_us),
-        *_rivals_us(selector, result, method.scope(selector)),
-        *(result.incomplete, result.compile_s, result.measure_s, records.entries(problem)),
+        first_pick_us=first_pick_us,
+        vendor_us=vendor_us,
+        note=result.incomplete,
+        compile_s=result.compile_s,
+        measure_s=result.measure_s,
+        entries=records.entries(problem),
     )
 
 
@@ -100,5 +105,7 @@ def _rivals_us(
     ranked = offers.ranked(problem, 1 if not scope.rules else 2**30, unranked=False)
     first = next((s.candidate for s in ranked if scope.allows(s.candidate, problem)), None)
     vendor = offers.vendor_for(problem)
-    theirs = [us for c, us in times.items() if us and c.kernel in (_CPU_VENDOR, vendor and vendor.kernel)]
+    theirs = [
+        us for c, us in times.items() if us and c.kernel in (_CPU_VENDOR, vendor and vendor.kernel)
+    ]
     return times.get(first) if first else None, min(theirs, default=None)

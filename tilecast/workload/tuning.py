@@ -101,7 +101,9 @@ class _Run:
         try:
             if (left_s := self._left_s()) > 0:
                 budget_s = left_s if left_s < math.inf else None
-                return self._crew.ask(steps.tune, problem, calls, self._method, budget_s, self._model)
+                return self._crew.ask(
+                    steps.tune, problem, calls, self._method, budget_s, self._model
+                )
             unmeasured = self._method._replace(mode="predict", refresh=False)
             outcome = self._crew.ask(steps.tune, problem, calls, unmeasured, None, self._model)
         except FatalProblemError as error:
