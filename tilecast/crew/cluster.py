@@ -148,6 +148,8 @@ def cluster_workers(
 
 
 def _connect() -> None:
+    # A cluster that is started here should report to nobody unasked.
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         ray.init(logging_level=logging.ERROR, log_to_driver=False, include_dashboard=False)
     except (OSError, ValueError, RuntimeError) as error:

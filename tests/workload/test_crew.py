@@ -1,0 +1,75 @@
+"""Several GPUs of one host."""
+
+import threading
+from collections import Counter
+
+import pytest
+
+from tests.recorded import read_rows
+from tests.workload.devices import Gpu, write_list
+from tilecast import DeviceError
+
+ROWS = [(64 * turn, 256, 128) for turn in range(1, 7)]
+SWEEP = "sweep --workload w.csv -o t.csv --no-isolate --timing fixed,runs=1 --json"
+TUNE = "tune --workload w.csv --no-isolate --no-refine --json"
+pytestmark = pytest.mark.filterwarnings("default::tilecast.TilecastWarning")
+
+
+@pytest.fixture(autouse=True)
+def workload(tmp_path):
+    write_list(tmp_path / "w.csv", ROWS)
+
+
+def done_by(*devices):
+    return sorted((p.m, p.n, p.k) for device in devices for p in device.problems)
+
+
+@pytest.mark.parametrize("command", [SWEEP, TUNE])
+def test_every_gpu_works_at_once_and_no_problem_is_done_twice(tilecast, gpus, command):
+    # No problem begins until each of the three has one.
+    together = threading.Barrier(3, timeout=60)
+    devices = gpus(*(Gpu(lambda problem: together.wait()) for _ in range(3)))
+    tilecast(command)
+    assert [len(each.problems) for each in devices] == [2, 2, 2]
+    assert done_by(*devices) == ROWS
+
+
+@pytest.mark.parametrize("command", [SWEEP, TUNE])
+def test_another_model_of_gpu_is_left_idle(tilecast, gpus, command):
+    odd, *alike = gpus(Gpu(device="another"), Gpu(), Gpu())
+    tilecast(command)
+    assert (done_by(odd), done_by(*alike)) == ([], ROWS)
+
+
+def test_devices_can_be_named_or_counted(tilecast, gpus):
+    first, second, third = gpus(Gpu(), Gpu(), Gpu())
+    assert tilecast(f"{TUNE} --device cuda:1,cuda:2,cuda:1")["workers"] == 2
+    assert (done_by(first), done_by(second, third)) == ([], ROWS)
+    assert tilecast(f"{TUNE} --workers 1")["workers"] == 1
+
+
+def test_a_lost_gpus_problem_is_done_again_and_recorded_once(tilecast, gpus, tmp_path):
+    lost = threading.Event()
+
+    def fail(problem):
+        lost.set()
+        raise DeviceError("it fell off the bus")
+
+    _, sound = gpus(Gpu(fail), Gpu(lambda problem: lost.wait(60)))
+    assert tilecast(SWEEP)["swept"] == len(ROWS)
+    assert done_by(sound) == ROWS
+    rows = Counter(tuple(row.values()) for row in read_rows(tmp_path / "t.csv"))
+    assert set(rows.values()) == {1}
+
+
+def test_when_every_gpu_is_lost_what_was_finished_is_kept(tilecast, gpus):
+    budget = threading.Semaphore(2)
+
+    def fail_later(problem):
+        if not budget.acquire(blocking=False):
+            raise DeviceError("it fell off the bus")
+
+    gpus(Gpu(fail_later), Gpu(fail_later))
+    assert "no worker is left" in tilecast(TUNE, status=1)
+    gpus(Gpu())
+    assert Counter(each["source"] for each in tilecast(TUNE)["problems"])["stored"] == 2

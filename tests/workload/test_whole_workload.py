@@ -1,0 +1,170 @@
+"""`rank --workload` and `tune --workload`, as a user calls them."""
+
+import json
+import time
+
+import numpy as np
+import pytest
+
+from tests.test_refinement import PROBLEMS, Device
+from tests.workload.devices import Gpu, write_list
+from tilecast import Gemm, Selector, load_hardware
+from tilecast.bench.failures import Failure
+from tilecast.cli.app import main
+from tilecast.kernels.trial import Status
+from tilecast.workload.plots import _roof, intensity
+
+TUNE = "tune --workload w.csv --no-isolate --no-refine"
+SMALL, MIDDLE, LARGE = (64, 64, 64), (1024, 1024, 1024), (4096, 4096, 4096)
+
+
+@pytest.fixture(autouse=True)
+def workload(tmp_path):
+    write_list(tmp_path / "w.csv", [MIDDLE, LARGE, *[SMALL] * 300])
+
+
+def sizes(document):
+    return [(each["m"], each["n"], each["k"]) for each in document["problems"]]
+
+
+def test_rank_orders_by_count_times_cost_and_agrees_with_single_lookups(tilecast):
+    document = tilecast("rank --workload w.csv --hardware h100 -k 3 --json")
+    assert sizes(document) == [SMALL, LARGE, MIDDLE]
+    for each, shape in zip(document["problems"], sizes(document), strict=True):
+        top = Selector("h100").find_top_solutions(Gemm(*shape), 3)
+        assert [s["id"] for s in each["solutions"]] == [s.id for s in top]
+        assert each["predicted_total_us"] == each["count"] * top[0].predicted_us
+    assert "nothing was measured" in tilecast("rank --workload w.csv --hardware h100")
+
+
+def test_a_problem_that_the_device_cannot_take_costs_the_rest_nothing(tilecast, tmp_path):
+    (tmp_path / "w.csv").write_text("m,n,k,dtype\n512,512,512,fp8\n32,32,32,fp32\n")
+    good, bad = tilecast("rank --workload w.csv --hardware a100 --json")["problems"]
+    assert good["solutions"] and "no fp8" in bad["note"]
+    good, bad = tilecast(f"{TUNE} --device cpu --json")["problems"]
+    assert (good["source"], bad["source"], bad["winner"]) == ("measured", "failed", None)
+
+
+def test_the_most_costly_is_tuned_first_and_gains_are_weighted_by_calls(tilecast, gpus):
+    firsts = {
+        Gemm(*shape, "bf16"): Selector("h100").find_best_solution(Gemm(*shape)).candidate
+        for shape in (SMALL, MIDDLE, LARGE)
+    }
+
+    def time_us(candidate):
+        problem = gpu.problems[-1]
+        is_slow_first = problem.m == 64 and candidate == firsts[problem]
+        return 30.0 if candidate.kernel == "torch_matmul" else 20.0 if is_slow_first else 10.0
+
+    (gpu,) = gpus(Gpu(time=time_us))
+    for source in ("measured", "stored"):
+        document = tilecast(f"{TUNE} --json")
+        assert {each["source"] for each in document["problems"]} == {source}
+        assert document["gain_over"] == {
+            "first_prediction": {"ratio": pytest.approx(602 / 302), "problems": 3},
+            "vendor": {"ratio": pytest.approx(3), "problems": 3},
+        }
+    assert [problem.m for problem in gpu.problems] == [64, 4096, 1024]
+    assert "Gain over the vendor's library: 3.000x" in tilecast(TUNE)
+
+
+def test_one_budget_covers_all_and_a_rerun_carries_on(tilecast, gpus, tmp_path, monkeypatch):
+    # The clock stands still until the second problem uses up the budget.
+    now = [time.monotonic()]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    (gpu,) = gpus(Gpu(lambda problem: now.insert(0, now[0] + 100 * (problem.m == 4096))))
+    document = tilecast(f"{TUNE} --budget 1m --freeze f.json --json")
+    first, _, last = document["problems"]
+    assert (first["source"], last["source"], document["tuned"]) == ("measured", "predicted", 1)
+    assert last["winner"]["time_us"] is None and "budget" in last["note"]
+    assert len(json.loads((tmp_path / "f.json").read_text())["entries"]) == 1
+    gpu.problems.clear()
+    assert tilecast(f"{TUNE} --freeze f.json --json")["frozen"]["entries"] == 3
+    assert [problem.m for problem in gpu.problems] == [4096, 1024]
+
+
+def test_the_model_is_refined_on_the_way_and_later_problems_use_it(tilecast, gpus, tmp_path, hasty):
+    write_list(tmp_path / "w.csv", [(p.m, p.n, p.k) for p in PROBLEMS])
+    gpus(Device())
+    document = tilecast("tune --workload w.csv --no-isolate -k 8 --disable torch_matmul --json")
+    assert (document["refinements"][0]["problems"], document["refinements"][0]["adopted"]) == (
+        10,
+        True,
+    )
+    errors = [p["winner"]["time_us"] / p["winner"]["predicted_us"] for p in document["problems"]]
+    assert min(errors[:10]) > 1.49 and max(errors[10:]) < 1.3
+
+
+def test_a_new_process_serves_the_frozen_file_with_no_timing(tilecast, tmp_path, python):
+    tilecast("tune 48x48x48 --device cpu")
+    write_list(tmp_path / "w.csv", [(32, 48, 16), (64, 64, 64)])
+    document = tilecast(f"{TUNE} --device cpu -k 2 --freeze f.json --json")
+    assert document["frozen"]["entries"] == 2
+    program = f"""
+from tilecast import Gemm, Selector
+selector = Selector.for_device("cpu", store=False, frozen={str(tmp_path / "f.json")!r})
+for shape in {sizes(document)}:
+    result = selector.tune(Gemm(*shape))
+    print(result.winner.id, result.winner.source, len(result.trials))
+"""
+    served = python("-c", program).stdout.splitlines()
+    assert served == [f"{each['winner']['id']} frozen 0" for each in document["problems"]]
+
+
+def test_gemms_and_convolutions_share_a_workload(tilecast, gpus, tmp_path):
+    (tmp_path / "w.csv").write_text(
+        "MIOpenDriver convfp16 -n 8 -c 32 -H 14 -W 14 -k 32 -y 3 -x 3 -p 1 -q 1 -F 0\n"
+        "rocblas-bench -f gemm -r f16_r -m 64 -n 32 -k 16\nrocblas-bench -f axpy -n 8\n"
+    )
+    gpus()
+    document = tilecast(f"{TUNE} --freeze f.json --report r.html --json")
+    assert sorted(each["op"] for each in document["problems"]) == ["conv"] * 3 + ["gemm"]
+    assert (document["tuned"], document["skipped"]) == (4, 1)
+    assert tilecast(f"{TUNE} --store empty --frozen f.json --mode predict --json")["tuned"] == 4
+
+
+def test_the_report_stands_alone_and_a_files_name_stays_text(tilecast, gpus, tmp_path):
+    gpus()
+    (tmp_path / "w.csv").rename(tmp_path / "<b>.csv")
+    tilecast("tune --workload '<b>.csv' --no-isolate --no-refine --report r.html")
+    page = (tmp_path / "r.html").read_text()
+    assert page.count("data:image/png") == 2 and "4096x4096x4096" in page
+    assert "<b>" not in page and "http" not in page
+
+
+def test_the_roofline_has_the_cards_peaks():
+    assert intensity(Gemm(96, 96, 96, "bf16")) == 2 * 96**3 / (3 * 96**2 * 2)
+    (_, ridge, _), (_, peak, flat) = _roof(load_hardware("a100"), "bf16", np.array([10.0]))
+    assert peak == pytest.approx(312, rel=0.01) == flat and 150 < ridge < 205
+
+
+def test_it_fails_only_if_no_problem_can_be_tuned(tilecast, gpus, capsys):
+    gpus(Gpu(checks=lambda candidate: Failure(Status.WRONG_OUTPUT, "scripted")))
+    with pytest.raises(SystemExit) as exited:
+        main([*TUNE.split(), "--only", "triton_naive"])
+    assert exited.value.code == 1 and "no problem could be tuned" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("tune", "give a problem"),
+        ("tune 8x8x8 --workload w.csv", "takes no problem"),
+        ("tune --workload w.csv --frezee x", "no option --frezee"),
+        ("tune --workload w.csv --batch 2", "--batch is for one problem"),
+        ("rank --workload w.csv --explain", "--explain is for one problem"),
+        ("tune 8x8x8 --freeze f.json", "need --workload"),
+        ("tune --workload absent.csv", "absent.csv"),
+        ("tune --workload w.csv --freeze w.csv", "not a frozen file"),
+        ("tune --workload w.csv --report absent/r.html", "no such folder"),
+        ("tune --workload w.csv --budget 0", "more than 0"),
+        ("tune --workload w.csv --mode fast", "unknown mode"),
+        ("tune --workload w.csv -k 0", "1 or more"),
+        ("tune --workload w.csv --backend dask", "unknown back end"),
+        ("tune --workload w.csv --workers 0", "1 or more"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_is_timed(tilecast, gpus, line, cause):
+    (gpu,) = gpus()
+    assert cause in tilecast(line + " --no-isolate" * line.startswith("tune"), status=2)
+    assert not gpu.sampled
