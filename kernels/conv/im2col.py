@@ -33,7 +33,7 @@ class Im2col(AroundTritonGemm):
         self, config: Config, problem: Conv, hardware: Hardware, bias: bool = False
     ) -> list[Launch]:
         plan = self.staging(problem)
-        *read, written = plan.operands
+        read, written = plan.operands[:2], plan.operands[2]
         # The GEMM's own bias is for C's columns, and the same for its whole batch.
         fused = bias and problem.layout == "NHWC" and problem.groups == 1
         launches = [filter_launch(problem, plan)] if "w" in read and "w" in plan.parts else []
