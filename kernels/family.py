@@ -37,6 +37,19 @@ class Buffers(NamedTuple):
     scale_b: Any = None
 
 
+class Leeway(NamedTuple):
+    """The error of an algorithm that is not a plain sum of products.
+
+    It is as large in a small element as in a typical one, and rounding to a narrow type errs as
+    much in a short sum as in a long one. No one multiple of the usual error covers that.
+    """
+
+    # How many times the usual error of its fp32 arithmetic.
+    additions: float = 1.0
+    # What rounding to the problem's type on the way adds, in roundings of a typical element.
+    roundings: float = 0.0
+
+
 class Toolchain(Protocol):
     """Compilers whose output is cached on disk."""
 
@@ -68,7 +81,7 @@ class Family:
     # With 32, it is kept from operands whose offsets would not fit.
     index_bits = 64
     # How many times the usual error its output may have.
-    tolerance = 1.0
+    tolerance: float | Leeway = 1.0
     # Whether the buffers come as PyTorch tensors, with the stream made current.
     uses_torch = False
 

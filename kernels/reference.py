@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilecast.kernels.dtypes import DTYPES
+from tilecast.kernels.family import Leeway
 from tilecast.kernels.gemm import Gemm, variant_of
 from tilecast.kernels.operands import Problem, element_of
 
@@ -36,16 +37,18 @@ class Tolerance(NamedTuple):
         return int(right.size - np.count_nonzero(right))
 
 
-def tolerance_for(problem: Problem, factor: float = 1.0) -> Tolerance:
+def tolerance_for(problem: Problem, allowed: float | Leeway = 1.0) -> Tolerance:
     """For operands drawn uniformly from [-1, 1)."""
+    factor, leeway = (1.0, allowed) if isinstance(allowed, Leeway) else (allowed, Leeway())
     name, terms = str(problem.dtype), problem.k if isinstance(problem, Gemm) else problem.terms
     dtype, output = DTYPES[name], element_of(problem, "c")
     typical_sum = abs(problem.alpha) * _PRODUCT_DEVIATION * math.sqrt(terms)
     # Rounded additions err like a random walk. Matrix units truncate theirs, once for each
     # eight products or more, and those errors all lean one way.
     additions = _FP32_ROUNDING * (2 + math.sqrt(terms) + terms / 8)
+    on_the_way = leeway.additions * additions + leeway.roundings * dtype.rounding
     # However long the sum, a kernel that leaves it out must fail.
-    absolute = typical_sum * min(_DEVIATIONS * (additions + dtype.truncation), 0.5)
+    absolute = typical_sum * min(_DEVIATIONS * (on_the_way + dtype.truncation), 0.5)
     absolute += 4 * _FP32_ROUNDING * abs(problem.beta) + _SMALLEST_STEP.get(name, 2.0**-126)
     return Tolerance(factor * absolute, factor * 2 * output.rounding, output.largest)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from tilecast.kernels.family import Leeway
 from tilecast.kernels.gemm import Gemm, operand_strides
 from tilecast.kernels.launch import Launch, TritonKernel, pointer, scalars
 from tilecast.kernels.operands import Problem, element_of, operand_sizes, scale_shapes
@@ -77,7 +78,7 @@ def _gemm_reference(problem: Gemm) -> Launch:
     )
 
 
-def count_wrong(problem: Problem, tolerance: float = 1.0) -> Launch:
+def count_wrong(problem: Problem, tolerance: float | Leeway = 1.0) -> Launch:
     size = operand_sizes(problem)["c"]
     parameters = (
         pointer("got", _element(problem, "c")),

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from tilecast import Gemm
+from tilecast.kernels.family import Leeway
 from tilecast.kernels.reference import tolerance_for
 
 
@@ -42,3 +43,11 @@ def test_an_output_of_zeros_fails_however_long_the_sum():
     k = 2**30
     typical = np.full(4, k**0.5 / 3)
     assert tolerance_for(Gemm(1, 4, k, "fp32")).count_wrong(np.zeros(4), typical) == 4
+
+
+def test_leeway_widens_only_the_part_that_does_not_follow_an_elements_size():
+    problem = Gemm(8, 8, 64, "bf16")
+    usual, wider = tolerance_for(problem), tolerance_for(problem, Leeway(roundings=1))
+    assert tolerance_for(problem, Leeway()) == usual
+    assert wider.relative == usual.relative
+    assert wider.absolute > 100 * usual.absolute
