@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 
 from tilecast import Gemm, Selector
+from tilecast.kernels.family import Buffers
 from tilecast.kernels.reference import tolerance_for
 
 
@@ -46,3 +47,11 @@ def with_bias(problem, arrays, expected):
     bias = np.linspace(-1, 1, problem.k).astype(arrays["c"].dtype)
     spread = bias if problem.layout == "NHWC" else bias[:, None, None]
     return arrays | {"bias": bias}, expected + spread
+
+
+def bound_to_tensors(family, problem, arrays, config=None):
+    """The call of a family that uses PyTorch, on CPU tensors that share memory with `arrays`."""
+    from tilecast.bench.torch_buffers import bind_tensors
+
+    workspace = np.full(family.workspace_bytes({}, problem), 0xFF, np.uint8)
+    return bind_tensors(family, config or {}, problem, Buffers(**arrays, workspace=workspace))
