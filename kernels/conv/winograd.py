@@ -1,0 +1,213 @@
+"""A 3x3 convolution as 16 of our tuned GEMMs, between Winograd's F(2x2, 3x3) transforms.
+
+Backward-data is a forward pass over `y`, with the filters turned round. The workspace has the
+matrices `w` (filters by channels), and `x` and `y` (tiles by channels, transposed with NCHW).
+All are in the problem's type: `y` in fp32 would double its traffic for a fifth less error.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache, partial
+
+from tilecast.hardware_models.hardware import Hardware
+from tilecast.kernels.conv.family import Pass, Stream
+from tilecast.kernels.conv.inner_gemm import AroundTritonGemm
+from tilecast.kernels.conv.problem import BACKWARD_DATA, FORWARD, Conv, Extents
+from tilecast.kernels.conv.staging import (
+    ROOM_BYTES,
+    Staging,
+    element,
+    in_fewest_chunks,
+    rounded_up,
+    vector_length,
+)
+from tilecast.kernels.family import Config, Leeway
+from tilecast.kernels.gemm import Gemm
+from tilecast.kernels.launch import Arguments, Launch, Passed, buffer, launch_of, number
+from tilecast.kernels.tiling import Column, ceil_div
+
+_PLACES, _TAPS = 16, 9
+_THREADS = 128
+# For each channel of a tile, or of a filter: the transform, conversions and addresses.
+_FLOPS = 96
+_GEMM_LAYOUTS = {
+    ("NHWC", FORWARD): "NT",
+    ("NHWC", BACKWARD_DATA): "NN",
+    ("NCHW", FORWARD): "NN",
+    ("NCHW", BACKWARD_DATA): "TN",
+}
+
+
+@dataclass(frozen=True)
+class Tiled(Staging):
+    # The matrices that are the GEMM's A, B and C.
+    operands: tuple[str, str, str]
+    # The tiles of one image, down and across.
+    grid: Extents
+    # The tiles of a chunk, and the channels of a group of `x` and of `y`, all padded to give the
+    # GEMM full-width loads.
+    rows: int
+    depths: Mapping[str, int]
+
+
+class Winograd(AroundTritonGemm):
+    algorithm = "winograd"
+    directions = (FORWARD, BACKWARD_DATA)
+    sources = ("conv_winograd.py",)
+    # The three matrices are rounded, and the last transform cancels most of what it adds up.
+    tolerance = Leeway(additions=4, roundings=3)
+    room_bytes = ROOM_BYTES
+
+    def refusal(self, problem: Conv, hardware: Hardware) -> str | None:
+        is_suited = (problem.filter, problem.stride, problem.dilation) == ((3, 3), (1, 1), (1, 1))
+        if problem.direction == self.direction and problem.is_plain and not is_suited:
+            return "takes only 3x3 filters with a stride and a dilation of 1"
+        return super().refusal(problem, hardware)
+
+    def staging(self, problem: Conv) -> Tiled:
+        return _tiled(problem, self.room_bytes)
+
+    def launches(
+        self, config: Config, problem: Conv, hardware: Hardware, bias: bool = False
+    ) -> list[Launch]:
+        plan, (read, _, written) = self.staging(problem), problem.roles
+        regions = [plan.region(name) for name in plan.operands]
+        product = self.gemm_launches(config, plan, hardware, regions)
+        launches = [_filter_launch(problem, plan)]
+        for chunk in range(problem.n // plan.images):
+            launches += [_image_launch(problem, plan, read, chunk), *product]
+            launches.append(_image_launch(problem, plan, written, chunk, bias))
+        return launches
+
+    def passes(self, knobs: Mapping[str, Column], problem: Conv, hardware: Hardware) -> list[Pass]:
+        plan = self.staging(problem)
+        before, filters, after = (_transform(problem, plan, name) for name in problem.roles)
+        each: list[Pass] = [before, self.product(knobs, problem, hardware), after]
+        return [filters, *each * (problem.n // plan.images)]
+
+
+@lru_cache(maxsize=256)
+def _tiled(problem: Conv, room_bytes: int) -> Tiled:
+    return in_fewest_chunks(problem, partial(_plan, problem), room_bytes)
+
+
+def _plan(problem: Conv, images: int) -> Tiled:
+    vector, (read, _, written) = vector_length(problem), problem.roles
+    grid = tuple(int(ceil_div(side, 2)) for side in _size(problem, written))
+    rows = rounded_up(images * math.prod(grid), vector)
+    depths = {name: rounded_up(_channels(problem, name), vector) for name in "xy"}
+    areas = {"w": depths["x"] * depths["y"]} | {name: rows * depths[name] for name in "xy"}
+    batch = _PLACES * problem.groups
+    parts = {name: batch * area * element(problem).itemsize for name, area in areas.items()}
+    if problem.layout == "NHWC":
+        operands, m, n = (read, "w", written), rows, depths[written]
+    else:
+        operands, m, n = ("w", read, written), depths[written], rows
+    layout = _GEMM_LAYOUTS[problem.layout, problem.direction]
+    gemm = Gemm(m, n, depths[read], problem.dtype, layout, batch)
+    return Tiled(gemm, images, parts, False, operands, grid, rows, depths)
+
+
+def _channels(problem: Conv, tensor: str) -> int:
+    return (problem.k if tensor == "y" else problem.c) // problem.groups
+
+
+def _size(problem: Conv, tensor: str) -> Extents:
+    return problem.size if tensor == "x" else problem.out_size
+
+
+def _run(problem: Conv, tensor: str) -> int:
+    """The elements of one access. It is all or nothing, so that fewer binaries are needed.
+
+    The matrices get no wider accesses than the tensor, or values would cross between threads.
+    """
+    vector = vector_length(problem)
+    return vector if problem.layout == "NHWC" and _channels(problem, tensor) % vector == 0 else 1
+
+
+def _block(problem: Conv, tensor: str) -> tuple[int, int]:
+    """Rows and depth. With NCHW and a depth over 1, Triton spreads a warp across channels."""
+    if problem.layout == "NCHW" and tensor != "w":
+        return _THREADS, 1
+    run = _run(problem, tensor)
+    depth = 8 * run if run > 1 else 32
+    return _THREADS * run // depth, depth
+
+
+def _blocks(problem: Conv, plan: Tiled, tensor: str) -> int:
+    shape = (
+        (plan.depths["y"], plan.depths["x"]) if tensor == "w" else (plan.rows, plan.depths[tensor])
+    )
+    return problem.groups * math.prod(map(ceil_div, shape, _block(problem, tensor)))
+
+
+def _launch(problem: Conv, plan: Tiled, tensor: str, kernel: str, arguments: Arguments) -> Launch:
+    blocking = dict(zip(("block_rows", "block_depth"), _block(problem, tensor), strict=True))
+    arguments = {**arguments, **blocking, "channels_last": problem.layout == "NHWC"}
+    return launch_of(f"conv_winograd.{kernel}", (_blocks(problem, plan, tensor), 1), arguments)
+
+
+def _matrices(problem: Conv, plan: Tiled, tensor: str) -> Passed:
+    return Passed(plan.region(tensor), f"*{element(problem).triton_name}", 16)
+
+
+def _plane(problem: Conv, plan: Tiled, tensor: str) -> int:
+    return plan.parts[tensor] // (_PLACES * element(problem).itemsize)
+
+
+def _filter_launch(problem: Conv, plan: Tiled) -> Launch:
+    aligned = partial(number, multiple_of=_run(problem, "w"))
+    first_tap, tap_step = (0, 1) if problem.direction == FORWARD else (_TAPS - 1, -1)
+    arguments = {
+        "filters": buffer("b", element(problem).triton_name),
+        "matrices": _matrices(problem, plan, "w"),
+        "plane": aligned(_plane(problem, plan, "w")),
+        "count": number(_channels(problem, "y")),
+        "rows": number(plan.depths["y"]),
+        "channels": aligned(_channels(problem, "x")),
+        "depth": aligned(plan.depths["x"]),
+        "first_tap": number(first_tap),
+        "tap_step": number(tap_step),
+    }
+    return _launch(problem, plan, "w", "transform_filters", arguments)
+
+
+def _image_launch(
+    problem: Conv, plan: Tiled, tensor: str, chunk: int, bias: bool = False
+) -> Launch:
+    """Transforms a chunk of `x` or `y` into its matrices, or out of them if it is the result."""
+    aligned = partial(number, multiple_of=_run(problem, tensor))
+    kind, is_result = element(problem).triton_name, tensor == problem.roles[2]
+    arguments = {
+        "images": buffer("c" if is_result else "a", kind),
+        "matrices": _matrices(problem, plan, tensor),
+        "start": aligned(chunk * plan.images * math.prod(problem.shapes[tensor][1:]), "i64"),
+        "plane": aligned(_plane(problem, plan, tensor)),
+        "channels": aligned(_channels(problem, tensor)),
+        "depth": aligned(plan.depths[tensor]),
+        "groups": number(problem.groups),
+        **dict(zip(("height", "width"), map(number, _size(problem, tensor)), strict=True)),
+        **dict(zip(("down", "across"), map(number, plan.grid), strict=True)),
+        "tiles": number(plan.images * math.prod(plan.grid)),
+        "rows": number(plan.rows),
+    }
+    if is_result:
+        added = buffer("bias", kind) if bias else None
+        return _launch(problem, plan, tensor, "transform_products", {**arguments, "bias": added})
+    for name, pad in zip(("pad_h", "pad_w"), problem.padding, strict=True):
+        arguments[name] = number(pad if problem.direction == FORWARD else 2 - pad)
+    return _launch(problem, plan, tensor, "transform_images", arguments)
+
+
+def _transform(problem: Conv, plan: Tiled, tensor: str) -> Stream:
+    itemsize, staged = element(problem).itemsize, plan.parts[tensor]
+    own = math.prod(problem.shapes[tensor]) * itemsize
+    if tensor != "w":
+        own = own // problem.n * plan.images
+    # The input's tiles overlap, so that each pixel is read four times.
+    accessed = staged + (staged if tensor == problem.roles[0] else own)
+    flops, blocks = _FLOPS * _plane(problem, plan, tensor), _blocks(problem, plan, tensor)
+    return Stream(staged + own, accessed, flops, blocks, _run(problem, tensor) * itemsize)
