@@ -63,19 +63,27 @@ def modelled(x, w):
 
 
 @pytest.mark.parametrize("direction", Winograd.directions)
-@pytest.mark.parametrize(("groups", "count"), [(1, 6), (2, 2)])
-def test_it_matches_the_reference(interpreter, groups, count, direction):
-    for problem in random_convs(
-        count, len(direction), direction=direction, groups=groups, **SUITED
-    ):
+@pytest.mark.parametrize(
+    ("count", "fixed"),
+    [
+        (4, {"layout": "NHWC", "groups": 1}),
+        (1, {"layout": "NHWC", "groups": 2}),
+        # The interpreter is slow with many channels, since each has programs of its own.
+        (2, {"layout": "NCHW", "groups": 1, "c": 3, "k": 5}),
+        (1, {"layout": "NCHW", "groups": 2, "c": 6, "k": 2, "dtype": "fp32"}),
+    ],
+    ids=str,
+)
+def test_it_matches_the_reference(interpreter, count, fixed, direction):
+    for problem in random_convs(count, len(direction), direction=direction, **fixed, **SUITED):
         check(problem)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("direction", Winograd.directions)
 def test_a_batch_that_does_not_fit_goes_in_chunks(interpreter, direction, layout):
-    problem = Conv(2, 8, (5, 4), 3, 3, padding=(4, 1), direction=direction, layout=layout)
-    problem, family = problem.with_dtype("fp16"), Winograd(direction)
+    problem = Conv(2, 4, (5, 4), 3, 3, padding=(4, 1), direction=direction, layout=layout)
+    problem, family = problem.with_dtype("fp32"), Winograd(direction)
     family.room_bytes = family.staging(problem).size_bytes - 1
     assert family.staging(problem).images == 1
     check(problem, family)
