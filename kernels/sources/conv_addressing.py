@@ -1,0 +1,31 @@
+"""Index arithmetic that the convolution kernels share."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def divide(
+    index: tl.tensor, divisor: tl.tensor, reciprocal: tl.tensor, vector: tl.constexpr = 1
+) -> tuple[tl.tensor, tl.tensor]:
+    """Quotient and remainder, by a multiply and a shift. Exact from 0 to 2^31.
+
+    `vector` divides the divisor. Rounding down to it changes no quotient, and shows the compiler
+    that so many neighbours share one, without which it would load them one by one.
+    """
+    rounded = (index // vector * vector).to(tl.uint32).to(tl.uint64)
+    factor = reciprocal.to(tl.uint32).to(tl.uint64)
+    quotient = (rounded * factor >> (reciprocal >> 32).to(tl.uint64)).to(tl.int32)
+    return quotient, index - quotient * divisor
+
+
+@triton.jit
+def lay(values: tl.tensor, last: tl.constexpr) -> tl.tensor:
+    """Along a tile's last axis, or its first. Scalar accesses coalesce only along the last."""
+    return values[None, :] if last else values[:, None]
+
+
+@triton.jit
+def within(index: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """One comparison serves both ends, because a negative index is a huge unsigned one."""
+    return index.to(tl.uint32) < size.to(tl.uint32)
