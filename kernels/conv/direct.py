@@ -1,0 +1,153 @@
+"""The direct convolution, for layers whose groups are too thin to fill a matrix unit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING
+
+from tilecast.hardware_models.hardware import Hardware
+from tilecast.kernels.applicability import (
+    MAX_GRID_BLOCKS,
+    MAX_WORKSPACE_BYTES,
+    workspace_shortfall,
+)
+from tilecast.kernels.conv.addressing import element, elements, offset_refusal, power_of_two
+from tilecast.kernels.conv.direct_plan import DirectPlan
+from tilecast.kernels.conv.family import BestGemms, Pass, Stream, TritonConvFamily
+from tilecast.kernels.conv.problem import Conv
+from tilecast.kernels.family import Config
+from tilecast.kernels.tiling import Column, ceil_div
+
+if TYPE_CHECKING:
+    from tilecast.kernels.launch import Launch
+
+Row = tuple[int, ...]
+
+_MOST_SPLITS = 1024
+# Pixels, channels and warps, by whether it is backward to the weights and whether it is NHWC.
+# The first two suit any layer. Backward to the weights, a thread holds a tile for each weight.
+_TILES = {
+    (False, True): ((128, 32, 4), (256, 8, 4), (64, 32, 4), (64, 64, 4), (32, 64, 4), (128, 16, 4)),
+    (False, False): ((256, 8, 4), (512, 2, 4), (128, 8, 4), (256, 4, 4), (512, 4, 4), (256, 16, 4)),
+    (True, True): ((32, 32, 4), (128, 8, 4), (16, 64, 4), (64, 16, 4)),
+    (True, False): ((128, 8, 4), (128, 2, 4), (128, 4, 4), (256, 1, 4)),
+}
+# With more channels than this to sum over, a matrix unit wins, and one tile is enough to offer.
+_THIN = 16
+# Backward to the weights: blocks for each compute unit, and the steps that repay a block's sums.
+_FILLS = (3, 8)
+_LEAST_STEPS_PER_SPLIT = 4
+# Instructions, estimated from compiled code: for each product, for each access to an image, and
+# for each sum that a thread starts and finishes.
+_PRODUCT_COST, _ACCESS_COST, _SUM_COST = 2.0, 7.0, 8.0
+
+
+class Direct(TritonConvFamily):
+    """Backward to the weights, a block sums `span` weights a filter over 1/`split_k` of the pixels."""
+
+    algorithm = "direct"
+    sources = ("conv_direct.py", "conv_repack.py", "conv_sum.py")
+    knobs = MappingProxyType(
+        {
+            "block_pixels": (16, 32, 64, 128, 256, 512),
+            "block_channels": (1, 2, 4, 8, 16, 32, 64),
+            "num_warps": (2, 4, 8),
+            "span": (1, 3, 9),
+            "split_k": tuple(range(1, _MOST_SPLITS + 1)),
+        }
+    )
+
+    def refusal(self, problem: Conv, hardware: Hardware) -> str | None:
+        if reason := super().refusal(problem, hardware) or offset_refusal(problem):
+            return reason
+        plan = DirectPlan(problem)
+        if plan.pixels * plan.phases * plan.channels > MAX_GRID_BLOCKS:
+            return "has 32-bit offsets, and the image is too large once padded to whole strides"
+        return workspace_shortfall(plan.workspace_bytes(1), MAX_WORKSPACE_BYTES)
+
+    def space(self, problem: Conv, hardware: Hardware, best_gemms: BestGemms) -> Iterable[Row]:
+        plan = DirectPlan(problem)
+        return [
+            (*tile, *rest)
+            for tile in _tiles(plan)
+            for rest in (_shares(plan, tile, hardware) if plan.to_weights else [(1, 1)])
+        ]
+
+    def why_not(self, config: Config, problem: Conv, hardware: Hardware) -> str | None:
+        if reason := self.refusal(problem, hardware):
+            return reason
+        plan, splits = DirectPlan(problem), config["split_k"]
+        if not plan.to_weights and (config["span"], splits) != (1, 1):
+            return "span and split_k are only for a backward pass to the weights"
+        steps = ceil_div(plan.pixels, config["block_pixels"])
+        if (busy := ceil_div(steps, ceil_div(steps, splits))) < splits:
+            return f"the sum has work for only {busy} of its {splits} splits"
+        return workspace_shortfall(plan.workspace_bytes(splits), MAX_WORKSPACE_BYTES)
+
+    def workspace_bytes(self, config: Config, problem: Conv) -> int:
+        return int(DirectPlan(problem).workspace_bytes(config["split_k"]))
+
+    def passes(self, knobs: Mapping[str, Column], problem: Conv, hardware: Hardware) -> list[Pass]:
+        plan = DirectPlan(problem)
+        main, staged = _main_pass(knobs, plan), plan.workspace_bytes(knobs["split_k"])
+        # The sum of the splits, or the copy of the filters.
+        other = Stream(staged + plan.filter_bytes, staged + plan.filter_bytes)
+        return [main, other] if plan.to_weights or plan.transposes else [main]
+
+    def launches(
+        self, config: Config, problem: Conv, hardware: Hardware, bias: bool = False
+    ) -> list[Launch]:
+        from tilecast.kernels.conv.direct_launches import direct_launches
+
+        return direct_launches(config, DirectPlan(problem), bias)
+
+
+def _tiles(plan: DirectPlan) -> list[Row]:
+    tiles = _TILES[plan.to_weights, plan.is_last]
+    widest = max(power_of_two(plan.channels), tiles[1][1])
+    fitting: list[Row] = [tile for tile in tiles if tile[1] <= widest]
+    return fitting if plan.depth <= _THIN else fitting[:1]
+
+
+def _shares(plan: DirectPlan, tile: Row, hardware: Hardware) -> Iterator[Row]:
+    """Spans and splits."""
+    weights, steps = plan.taps * plan.depth, ceil_div(plan.pixels, tile[0])
+    room = MAX_WORKSPACE_BYTES // plan.workspace_bytes(1)
+    most = min(steps // _LEAST_STEPS_PER_SPLIT, _MOST_SPLITS, room)
+    spans = (1,) if weights == 1 else (3,) if weights <= 3 else (9, 3)
+    for span in spans if plan.depth <= _THIN else spans[:1]:
+        tiles = plan.blocks(tile[0], tile[1], span, 1)
+        wanted = (fill * hardware.limits.compute_units // tiles for fill in _FILLS)
+        # Rounded so that no split is left without work.
+        lengths = (ceil_div(steps, max(min(splits, most), 1)) for splits in wanted)
+        yield from sorted({(span, ceil_div(steps, length)) for length in lengths})
+
+
+def _main_pass(knobs: Mapping[str, Column], plan: DirectPlan) -> Stream:
+    p, itemsize = plan.problem, element(plan.problem).itemsize
+    rows, columns, span = knobs["block_pixels"], knobs["block_channels"], knobs["span"]
+    blocks, tile = plan.blocks(rows, columns, span, knobs["split_k"]), 1.0 * rows * columns
+    gathered = rows if plan.grouping == "single" else tile
+    width = plan.vector if plan.grouping == "depthwise" else 1
+    if plan.to_weights:
+        steps = waits = ceil_div(ceil_div(plan.pixels, rows), knobs["split_k"])
+        beside = tile
+    else:
+        steps = plan.taps * plan.depth / plan.phases
+        # A row of taps finds most of its pixels in the cache once its first has loaded them.
+        waits, beside = steps / p.filter[1] + 1, columns * knobs["num_warps"]
+    accesses = span * gathered / width + beside / plan.vector
+    accessed = steps * (span * gathered + beside) + span * tile
+    instructions = steps * (_PRODUCT_COST * span * tile + _ACCESS_COST * accesses)
+    instructions += _SUM_COST * span * tile
+    moved = sum(elements(p, name) for name in "xwy") * itemsize
+    return Stream(
+        moved + plan.workspace_bytes(knobs["split_k"]),
+        blocks * accessed * itemsize,
+        # An instruction takes the turn of a multiply-add, which is two flops.
+        flops=2 * blocks * instructions,
+        blocks=blocks,
+        access_bytes=width * itemsize,
+        serial_steps=waits,
+    )

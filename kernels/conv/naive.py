@@ -1,0 +1,71 @@
+"""The convolution of last resort on a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from tilecast.hardware_models.hardware import Hardware
+from tilecast.kernels.applicability import MAX_GRID_BLOCKS
+from tilecast.kernels.conv.addressing import element, elements
+from tilecast.kernels.conv.family import BestGemms, Pass, Stream, TritonConvFamily
+from tilecast.kernels.conv.kernel_arguments import pair, tensor
+from tilecast.kernels.conv.problem import FORWARD, Conv
+from tilecast.kernels.family import Config
+from tilecast.kernels.launch import Arguments, Launch, launch_of, number
+from tilecast.kernels.tiling import Column, ceil_div
+
+_BLOCK, _BLOCK_TERMS, _WARPS = 64, 32, 8
+# Nearly all of it is 64-bit index arithmetic.
+_FLOPS_PER_TERM = 200
+
+
+class Naive(TritonConvFamily):
+    algorithm = "naive"
+    sources = ("conv_naive.py",)
+    last_resort = True
+
+    def refusal(self, problem: Conv, hardware: Hardware) -> str | None:
+        if (blocks := _blocks(problem)) > MAX_GRID_BLOCKS:
+            return f"needs {blocks:,} blocks and a launch holds {MAX_GRID_BLOCKS:,}"
+        return super().refusal(problem, hardware)
+
+    def space(
+        self, problem: Conv, hardware: Hardware, best_gemms: BestGemms
+    ) -> Iterable[tuple[int, ...]]:
+        return [()]
+
+    def passes(self, knobs: Mapping[str, Column], problem: Conv, hardware: Hardware) -> list[Pass]:
+        itemsize, blocks = element(problem).itemsize, _blocks(problem)
+        steps = ceil_div(problem.terms, _BLOCK_TERMS)
+        terms = float(blocks * _BLOCK * steps * _BLOCK_TERMS)
+        moved = sum(elements(problem, name) for name in "xwy") * itemsize
+        return [
+            Stream(moved, 2 * terms * itemsize, terms * _FLOPS_PER_TERM, blocks, itemsize, steps)
+        ]
+
+    def launches(
+        self, config: Config, problem: Conv, hardware: Hardware, bias: bool = False
+    ) -> list[Launch]:
+        p, written = problem, problem.roles[2]
+        counts = {"size": elements(p, written), "terms": p.terms, "groups": p.groups}
+        counts |= {"channels": p.c // p.groups, "filters": p.k // p.groups}
+        arguments: Arguments = {
+            **{name: tensor(p, name) for name in "abc"},
+            "bias": tensor(p, "bias") if bias and p.direction == FORWARD else None,
+            **{name: number(count, "i64") for name, count in counts.items()},
+            **pair("x", p.size, "i64"),
+            **pair("y", p.out_size, "i64"),
+            **pair("taps", p.filter, "i64"),
+            **pair("stride", p.stride, "i64"),
+            **pair("pad", p.padding, "i64"),
+            **pair("gap", p.dilation, "i64"),
+            "written": written,
+            "last": p.layout == "NHWC",
+            "block": _BLOCK,
+            "block_terms": _BLOCK_TERMS,
+        }
+        return [launch_of("conv_naive.naive_conv", (_blocks(p), 1), arguments, _WARPS)]
+
+
+def _blocks(problem: Conv) -> int:
+    return ceil_div(elements(problem, problem.roles[2]), _BLOCK)
