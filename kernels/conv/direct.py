@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
@@ -25,13 +25,17 @@ if TYPE_CHECKING:
 Row = tuple[int, ...]
 
 _MOST_SPLITS = 1024
-# Pixels, channels and warps, by whether it is backward to the weights and whether it is NHWC.
-# The first two suit any layer. Backward to the weights, a thread holds a tile for each weight.
+# Pixels, channels and warps. The first suits most layers, and the second the narrowest.
 _TILES = {
-    (False, True): ((128, 32, 4), (256, 8, 4), (64, 32, 4), (64, 64, 4), (32, 64, 4), (128, 16, 4)),
-    (False, False): ((256, 8, 4), (512, 2, 4), (128, 8, 4), (256, 4, 4), (512, 4, 4), (256, 16, 4)),
-    (True, True): ((32, 32, 4), (128, 8, 4), (16, 64, 4), (64, 16, 4)),
-    (True, False): ((128, 8, 4), (128, 2, 4), (128, 4, 4), (256, 1, 4)),
+    "NHWC": ((64, 32, 4), (256, 8, 4), (128, 32, 4), (64, 64, 4), (32, 64, 4), (128, 16, 4)),
+    "NCHW": ((128, 8, 4), (512, 2, 4), (256, 4, 4), (256, 8, 4), (128, 16, 4)),
+}
+# With a single group, a thread holds all of a tile's channels for its pixels.
+_SINGLE_TILES = ((256, 32, 4), (512, 4, 4), (128, 32, 4), (256, 8, 4), (512, 8, 4), (256, 16, 4))
+# Backward to the weights, it holds a tile for each weight.
+_WEIGHT_TILES = {
+    "NHWC": ((32, 32, 4), (128, 8, 4), (16, 64, 4), (64, 16, 4)),
+    "NCHW": ((128, 4, 4), (256, 1, 4), (128, 8, 4), (128, 2, 4)),
 }
 # With more channels than this to sum over, a matrix unit wins, and one tile is enough to offer.
 _THIN = 16
@@ -44,7 +48,7 @@ _PRODUCT_COST, _ACCESS_COST, _SUM_COST = 2.0, 7.0, 8.0
 
 
 class Direct(TritonConvFamily):
-    """Backward to the weights, a block sums `span` weights a filter over 1/`split_k` of the pixels."""
+    """Backward to the weights, a block sums `span` of a filter's weights over one split."""
 
     algorithm = "direct"
     sources = ("conv_direct.py", "conv_repack.py", "conv_sum.py")
@@ -92,8 +96,8 @@ class Direct(TritonConvFamily):
         plan = DirectPlan(problem)
         main, staged = _main_pass(knobs, plan), plan.workspace_bytes(knobs["split_k"])
         # The sum of the splits, or the copy of the filters.
-        other = Stream(staged + plan.filter_bytes, staged + plan.filter_bytes)
-        return [main, other] if plan.to_weights or plan.transposes else [main]
+        moved = staged + elements(problem, "w") * element(problem).itemsize
+        return [main, Stream(moved, moved)] if plan.to_weights or plan.copy_dtype else [main]
 
     def launches(
         self, config: Config, problem: Conv, hardware: Hardware, bias: bool = False
@@ -104,9 +108,12 @@ class Direct(TritonConvFamily):
 
 
 def _tiles(plan: DirectPlan) -> list[Row]:
-    tiles = _TILES[plan.to_weights, plan.is_last]
+    layout = plan.problem.layout
+    tiles: Sequence[Row] = _SINGLE_TILES if plan.grouping == "single" else _TILES[layout]
+    if plan.to_weights:
+        tiles = _WEIGHT_TILES[layout]
     widest = max(power_of_two(plan.channels), tiles[1][1])
-    fitting: list[Row] = [tile for tile in tiles if tile[1] <= widest]
+    fitting = [tile for tile in tiles if tile[1] <= widest]
     return fitting if plan.depth <= _THIN else fitting[:1]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from tilecast.kernels.conv.addressing import element, elements
+from tilecast.kernels.conv.addressing import elements
 from tilecast.kernels.conv.direct_plan import DirectPlan
 from tilecast.kernels.conv.kernel_arguments import (
     aligned,
@@ -17,11 +17,9 @@ from tilecast.kernels.conv.kernel_arguments import (
 )
 from tilecast.kernels.conv.problem import BACKWARD_DATA, FORWARD
 from tilecast.kernels.family import Config
-from tilecast.kernels.launch import Arguments, Launch, launch_of, number
+from tilecast.kernels.launch import Arguments, Launch, Passed, launch_of, number
 from tilecast.kernels.tiling import ceil_div
 
-# Depthwise filters of this width are so common that they get binaries with a row unrolled.
-_UNROLLED_TAPS = 3
 _TRANSPOSED_TILE = (16, 32)
 
 
@@ -36,7 +34,11 @@ def direct_launches(config: Config, plan: DirectPlan, bias: bool) -> list[Launch
         return [gather, sum_shares(p, elements(p, "w"), splits)]
     arguments = {**_sliding(config, plan, bias and p.direction == FORWARD), **shared}
     slide = launch_of("conv_direct.slide", grid, arguments, config["num_warps"])
-    return [_transpose(plan), slide] if plan.transposes else [slide]
+    return [_transpose(plan), slide] if plan.copy_dtype else [slide]
+
+
+def _filters(plan: DirectPlan) -> Passed:
+    return scratch(0, plan.copy_dtype.triton_name) if plan.copy_dtype else tensor(plan.problem, "b")
 
 
 def _transpose(plan: DirectPlan) -> Launch:
@@ -45,7 +47,7 @@ def _transpose(plan: DirectPlan) -> Launch:
     block_pixels, block_channels = _TRANSPOSED_TILE
     arguments: Arguments = {
         "source": tensor(p, "b"),
-        "target": scratch(0, element(p).triton_name),
+        "target": _filters(plan),
         "count": number(count),
         "channels": number(p.k),
         "padded": number(p.k),
@@ -54,6 +56,7 @@ def _transpose(plan: DirectPlan) -> Launch:
         "block_pixels": block_pixels,
         "block_channels": block_channels,
         "pixel_vector": 1,
+        "last": False,
         **dict.fromkeys(("width", "by_width", "step_down", "step_right")),
     }
     blocks = ceil_div(count, block_pixels) * ceil_div(p.k, block_channels)
@@ -63,7 +66,7 @@ def _transpose(plan: DirectPlan) -> Launch:
 def _sizes(plan: DirectPlan) -> Arguments:
     return {
         "m": number(plan.pixels),
-        "n": aligned(plan.channels, plan.vector),
+        "n": aligned(plan.channels, plan.filter_vector or plan.vector),
         "depth": 1 if plan.grouping == "depthwise" else number(plan.depth),
     }
 
@@ -95,7 +98,8 @@ def _window(plan: DirectPlan, name: str) -> Arguments:
         f"{name}_width": number(size[1]),
         **pair("step", steps),
         **pair("origin", origins),
-        **pair("gap", gaps),
+        "gap_h": number(gaps[0]),
+        "gap_w": gaps[1] if plan.unroll > 1 else number(gaps[1]),
     }
 
 
@@ -112,23 +116,21 @@ def _filter_strides(plan: DirectPlan) -> Arguments:
     p, channels = plan.problem, plan.problem.c // plan.problem.groups
     by_filter = plan.taps * channels
     by_channel, by_tap = (1, channels) if plan.is_last else (plan.taps, 1)
-    column, depth = (by_filter, by_channel)
-    if plan.transposes:
-        column, depth, by_tap = 1, p.k, p.k * channels
+    column, depth = by_filter, by_channel
+    if plan.copy_dtype:
+        depth, by_tap = by_channel * p.k, by_tap * p.k
     elif p.direction == BACKWARD_DATA and plan.grouping != "depthwise":
         column, depth = depth, column
-    is_wide = plan.transposes or (plan.is_last and p.groups == 1 and p.direction == BACKWARD_DATA)
     return {
         "b_group": number(p.k // p.groups * by_filter),
-        "b_column": 1 if is_wide else number(column),
-        "b_depth": aligned(depth, plan.vector if is_wide else 1),
-        "b_tap": aligned(by_tap, plan.vector if is_wide else 1),
+        "b_column": 1 if plan.filter_vector else number(column),
+        "b_depth": aligned(depth, plan.filter_vector or 1),
+        "b_tap": aligned(by_tap, plan.filter_vector or 1),
     }
 
 
 def _sliding(config: Config, plan: DirectPlan, bias: bool) -> Arguments:
     p = plan.problem
-    unrolled = plan.grouping == "depthwise" and p.filter[1] == _UNROLLED_TAPS
     axes = zip(p.padding, _lifts(plan), p.stride, strict=True)
     phasing = {
         **divisor("phases_h", p.stride[0]),
@@ -139,18 +141,18 @@ def _sliding(config: Config, plan: DirectPlan, bias: bool) -> Arguments:
     }
     return {
         "a": tensor(p, "a"),
-        "b": scratch(0, element(p).triton_name) if plan.transposes else tensor(p, "b"),
+        "b": _filters(plan),
         "c": tensor(p, "c"),
         "bias": tensor(p, "bias") if bias else None,
         **_sizes(plan),
         **_walk(config, plan),
         "taps_h": number(p.filter[0]),
-        "taps_w": _UNROLLED_TAPS if unrolled else number(p.filter[1]),
+        "taps_w": plan.unroll if plan.unroll > 1 else number(p.filter[1]),
         **_window(plan, "a"),
         **_strides(plan, "a", p.roles[0]),
         **_filter_strides(plan),
         **_strides(plan, "c", p.roles[2]),
-        "unroll": _UNROLLED_TAPS if unrolled else 1,
+        "unroll": plan.unroll,
         **(phasing if plan.is_phased else dict.fromkeys(phasing)),
     }
 
@@ -171,4 +173,5 @@ def _gathering(config: Config, plan: DirectPlan) -> Arguments:
         **_strides(plan, "x", "x"),
         **_strides(plan, "y", "y"),
         "span": config["span"],
+        "unroll": math.gcd(plan.unroll, config["span"]),
     }

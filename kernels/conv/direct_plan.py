@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tilecast.kernels.applicability import MAX_WORKSPACE_BYTES, PARTIAL_SUM_BYTES
 from tilecast.kernels.conv.addressing import element, elements, is_strided, vector
 from tilecast.kernels.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, Conv
+from tilecast.kernels.dtypes import DTYPES, Dtype
 from tilecast.kernels.tiling import Column, ceil_div
 
 
@@ -67,16 +68,31 @@ class DirectPlan(NamedTuple):
         return vector(self.problem, self.channels) if self.is_last else 1
 
     @property
-    def filter_bytes(self) -> int:
-        return elements(self.problem, "w") * element(self.problem).itemsize
+    def filter_vector(self) -> int:
+        """The width of the loads of weights, or 0 if they are not adjacent."""
+        p = self.problem
+        in_place = self.is_last and self.grouping == "single" and p.direction == BACKWARD_DATA
+        return vector(p, self.channels) if self.copy_dtype or in_place else 0
 
     @property
-    def transposes(self) -> bool:
-        """Whether the filters are first copied, so that a tile's weights for a tap are adjacent."""
-        forward = self.problem.direction == FORWARD
-        apart = self.grouping == "depthwise" or (self.grouping == "single" and forward)
-        fits = self.filter_bytes <= MAX_WORKSPACE_BYTES
-        return self.is_last and not self.to_weights and apart and fits
+    def unroll(self) -> int:
+        """The commonest depthwise filters get binaries of their own, with a row unrolled."""
+        p = self.problem
+        is_common = self.grouping == "depthwise" and (p.filter[1], p.dilation[1]) == (3, 1)
+        return p.filter[1] if is_common else 1
+
+    @property
+    def copy_dtype(self) -> Dtype | None:
+        """That of a copy of the filters in which a tile's weights for a tap are adjacent, if any.
+
+        Where each thread reads all of a tile's weights, fp32 saves it converting them.
+        """
+        p, full = self.problem, DTYPES["fp32"]
+        if self.to_weights or elements(p, "w") * full.itemsize > MAX_WORKSPACE_BYTES:
+            return None
+        if self.grouping == "depthwise":
+            return element(p) if self.is_last else full
+        return full if self.grouping == "single" and p.direction == FORWARD else None
 
     def blocks(
         self, block_pixels: Column, block_channels: Column, span: Column, splits: Column
@@ -89,4 +105,4 @@ class DirectPlan(NamedTuple):
     def workspace_bytes(self, splits: Column) -> Column:
         if self.to_weights:
             return splits * elements(self.problem, "w") * PARTIAL_SUM_BYTES
-        return self.filter_bytes * self.transposes
+        return elements(self.problem, "w") * self.copy_dtype.itemsize if self.copy_dtype else 0

@@ -79,6 +79,7 @@ def _copy(plan: Plan, name: str) -> Launch:
         "block_pixels": block_pixels,
         "block_channels": block_channels,
         "pixel_vector": along,
+        "last": last,
         **(steps if skips else dict.fromkeys(steps)),
     }
     blocks = ceil_div(count, block_pixels) * ceil_div(copy.padded, block_channels)

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import MappingProxyType
 
 import numpy as np
 
 from tilecast.hardware_models.hardware import Hardware
-from tilecast.kernels.applicability import MAX_GRID_BLOCKS, MAX_WORKSPACE_BYTES
+from tilecast.kernels.applicability import MAX_GRID_BLOCKS, MAX_WORKSPACE_BYTES, PARTIAL_SUM_BYTES
 from tilecast.kernels.conv.addressing import power_of_two
 from tilecast.kernels.conv.implicit_plan import Plan, plan_of
 from tilecast.kernels.conv.implicit_profile import accesses, implicit_tiling
-from tilecast.kernels.conv.problem import Conv
+from tilecast.kernels.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, Conv
 from tilecast.kernels.tiled_space import ASYNC_COPY_BYTES
 from tilecast.kernels.tiled_space import KNOBS as GEMM_KNOBS
 from tilecast.kernels.tiling import ceil_div
@@ -27,17 +26,32 @@ KNOBS = MappingProxyType(
 )
 Row = tuple[int, ...]
 
-_MOST_CONFIGS = {"nvidia": 64, "amd": 32}
-# Rows, columns and warps.
-_TILES = (
-    *((128, 128, 4), (128, 128, 8), (128, 256, 8), (256, 128, 8), (64, 256, 4), (64, 256, 8)),
-    *((128, 64, 4), (128, 64, 8), (256, 64, 4), (256, 64, 8), (64, 128, 4), (64, 64, 4)),
-    *((256, 32, 4), (128, 32, 4), (64, 32, 4), (32, 128, 4), (32, 64, 4), (32, 32, 4)),
-    *((256, 16, 4), (128, 16, 4), (64, 16, 4), (16, 128, 4), (16, 64, 4), (16, 32, 2), (16, 16, 1)),
-)
-# The bytes in a row of a step, and the stages. The likeliest come first, and the last may be cut.
-_PIPELINES = ((128, 3), (64, 4), (128, 4), (128, 2), (64, 3), (256, 3), (128, 5), (64, 2), (32, 3))
-_SHORT_PIPELINES = ((64, 2), (128, 2), (32, 2))
+# For each tile's rows, columns and warps: the bytes in a row of a step, and the stages. Each entry
+# costs a binary for every kind of layer. NCHW has three times the kinds, so it gets only the first.
+_PIPELINES = {
+    (128, 128, 4): ((128, 3), (64, 4), (128, 2)),
+    (128, 128, 8): ((64, 3), (128, 3), (128, 5)),
+    (128, 256, 8): ((128, 3), (128, 4)),
+    (256, 128, 8): ((128, 3), (128, 4)),
+    (256, 64, 4): ((64, 4), (128, 2)),
+    (128, 64, 4): ((128, 3), (64, 3), (128, 4)),
+    (64, 256, 4): ((64, 4),),
+    (64, 128, 4): ((128, 3), (64, 3)),
+    (64, 64, 4): ((64, 4), (128, 4)),
+    (128, 32, 4): ((64, 4), (128, 3)),
+    (64, 32, 4): ((128, 4),),
+    (32, 64, 4): ((128, 4),),
+    (32, 32, 4): ((128, 4),),
+    (128, 16, 4): ((64, 3),),
+    (16, 64, 4): ((128, 3),),
+    (16, 16, 1): ((64, 3),),
+}
+# For AMD GPUs, and for loads too narrow to be copied asynchronously.
+_SHORT_PIPELINES = ((64, 2), (128, 2))
+# The tiles offered with such loads, and how many if a repacked or a direct kernel should win.
+_NARROW_TILES, _OUTCLASSED_TILES = 4, 1
+# With groups of fewer channels than this, nearly all of a tile is padding.
+_THIN = 4
 # A side under this is offered only where the problem has little more, or too few tiles.
 _SMALL_SIDE = 64
 _LEAST_STEPS_PER_SPLIT = 4
@@ -47,10 +61,26 @@ _MOST_ACCESSES = {"nvidia": 40, "amd": 24}
 
 
 def implicit_space(problem: Conv, hardware: Hardware) -> list[Row]:
-    plans = [plan_of(problem, False)]
-    plans += [repacked] if (repacked := plan_of(problem, True)).copies else []
-    turns = itertools.zip_longest(*(_fitting(plan, hardware) for plan in plans))
-    return [row for turn in turns for row in turn if row][: _MOST_CONFIGS[hardware.vendor]]
+    in_place, repacked = plan_of(problem, False), plan_of(problem, True)
+    is_thin = problem.groups > 1 and max(in_place.channels, in_place.filters) < _THIN
+    copying = _fitting(repacked, hardware) if repacked.copies and not is_thin else []
+    most = _OUTCLASSED_TILES if copying or is_thin else _NARROW_TILES
+    rows = _few(in_place, _fitting(in_place, hardware), most)
+    return rows + _few(repacked, copying, _NARROW_TILES)
+
+
+def _is_narrow(plan: Plan) -> bool:
+    gathered = plan.image_vector("y" if plan.problem.direction == BACKWARD_DATA else "x")
+    return gathered * plan.variant.itemsize < ASYNC_COPY_BYTES
+
+
+def _few(plan: Plan, rows: list[Row], most: int) -> list[Row]:
+    """Narrow loads are slow with any tile, so only those with the least padding are kept."""
+    if not _is_narrow(plan):
+        return rows
+    tiles = dict.fromkeys(row[: len(_SHAPE)] for row in rows)
+    kept = sorted(tiles, key=lambda tile: plan.tiles(*tile[:2]) * tile[0] * tile[1])[:most]
+    return [row for row in rows if row[: len(_SHAPE)] in kept]
 
 
 def _fitting(plan: Plan, hardware: Hardware) -> list[Row]:
@@ -69,22 +99,21 @@ def _fitting(plan: Plan, hardware: Hardware) -> list[Row]:
 
 
 def _rows(plan: Plan, hardware: Hardware) -> Iterator[Row]:
-    variant, k = plan.variant, plan.sizes[2]
-    prefetched = max(variant.a_access_bytes, variant.b_access_bytes) >= ASYNC_COPY_BYTES
-    gathered = plan.image_vector("y" if plan.problem.direction == "backward_data" else "x")
-    prefetched &= gathered * variant.itemsize >= ASYNC_COPY_BYTES
-    pipelines = _PIPELINES if prefetched and hardware.vendor == "nvidia" else _SHORT_PIPELINES
-    least, tiles = min(KNOBS["block_k"]), list(_tiles(plan, hardware))
-    for row_bytes, stages in pipelines:
-        depth = row_bytes // variant.itemsize
-        # The compiler unrolls a whole step of multiply-adds, so those must stay short.
-        deepest = (32 if hardware.vendor == "nvidia" else 16) if variant.itemsize == 4 else 128
-        if not least <= depth <= min(max(power_of_two(k), 32), deepest):
-            continue
-        if stages > max(ceil_div(k, depth) + 1, 2):
-            continue
-        for rows, columns, warps in tiles:
-            for splits in _splits(plan, hardware, plan.tiles(rows, columns), ceil_div(k, depth)):
+    itemsize, k = plan.variant.itemsize, plan.sizes[2]
+    # The compiler unrolls a whole step of multiply-adds, so those must stay short.
+    deepest = (32 if hardware.vendor == "nvidia" else 16) if itemsize == 4 else 128
+    for rows, columns, warps in _tiles(plan, hardware):
+        pipelines: Sequence[Row] = _PIPELINES[rows, columns, warps]
+        if _is_narrow(plan):
+            pipelines = _SHORT_PIPELINES[:1]
+        elif hardware.vendor != "nvidia":
+            pipelines = _SHORT_PIPELINES
+        elif plan.problem.layout == "NCHW":
+            pipelines = pipelines[:1]
+        for depth, stages in ((row_bytes // itemsize, stages) for row_bytes, stages in pipelines):
+            if depth > deepest:
+                continue
+            for splits in _splits(plan, hardware, rows, columns, ceil_div(k, depth)):
                 yield rows, columns, depth, warps, stages, splits, int(bool(plan.copies))
 
 
@@ -100,7 +129,7 @@ def _tiles(plan: Plan, hardware: Hardware) -> Iterator[Row]:
         needed = side >= _SMALL_SIDE or 2 * side >= size or is_small or awkward
         return needed and side <= max(power_of_two(size), 32)
 
-    for rows, columns, warps in _TILES:
+    for rows, columns, warps in _PIPELINES:
         # A warp group needs this many rows, and may win even where some are padding.
         grouped = rows == limits.warp_group_rows and m > 16
         fits = rows * columns <= most_sums * warps * limits.warp_size
@@ -108,11 +137,15 @@ def _tiles(plan: Plan, hardware: Hardware) -> Iterator[Row]:
             yield rows, columns, warps
 
 
-def _splits(plan: Plan, hardware: Hardware, tiles: int, steps: int) -> list[int]:
+def _splits(plan: Plan, hardware: Hardware, rows: int, columns: int, steps: int) -> list[int]:
     """Those that fill the device once and twice. Small tiles share a unit, so they go further."""
-    units = hardware.limits.compute_units
-    room = (MAX_WORKSPACE_BYTES - plan.copied_bytes) // (plan.plane * 4)
+    units, tiles = hardware.limits.compute_units, plan.tiles(rows, columns)
+    # Planes of images are large, so they repay a split only where half of the device would idle.
+    if plan.problem.direction != BACKWARD_WEIGHTS and 2 * tiles > units:
+        return [1]
+    fills = (1, 2, 4) if rows * columns <= _SMALL_SIDE**2 else (1, 2)
+    room = (MAX_WORKSPACE_BYTES - plan.copied_bytes) // (plan.plane * PARTIAL_SUM_BYTES)
     most = min(steps // _LEAST_STEPS_PER_SPLIT, _MOST_SPLITS, room)
-    wanted = (max(min(blocks // tiles, most), 1) for blocks in (units, 2 * units))
+    wanted = (max(min(fill * units // tiles, most), 1) for fill in fills)
     # Rounded so that no split is left without work.
     return sorted({ceil_div(steps, ceil_div(steps, splits)) for splits in wanted})

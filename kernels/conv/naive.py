@@ -14,7 +14,7 @@ from tilecast.kernels.family import Config
 from tilecast.kernels.launch import Arguments, Launch, launch_of, number
 from tilecast.kernels.tiling import Column, ceil_div
 
-_BLOCK, _BLOCK_TERMS, _WARPS = 64, 32, 8
+_BLOCK, _BLOCK_TERMS, _WARPS = 32, 32, 8
 # Nearly all of it is 64-bit index arithmetic.
 _FLOPS_PER_TERM = 200
 

@@ -21,8 +21,22 @@ def divide(
 
 @triton.jit
 def lay(values: tl.tensor, last: tl.constexpr) -> tl.tensor:
-    """Along a tile's last axis, or its first. Scalar accesses coalesce only along the last."""
+    """Along a tile's last axis, or its first."""
     return values[None, :] if last else values[:, None]
+
+
+@triton.jit
+def offsets(one: tl.tensor, other: tl.tensor, scalar: tl.constexpr) -> tl.tensor:
+    """Their sum, for an access in which neighbouring lanes should follow the tile's last axis.
+
+    Where Triton 3.6 can prove no axis contiguous it takes the first, and nothing coalesces. So a
+    `scalar` access claims pairs along the last. That may be false, and is safe only because it
+    also gives up all alignment, without which no pair is ever moved as one.
+    """
+    total = one + other
+    if scalar:
+        total = tl.max_contiguous(tl.multiple_of(total, [1, 1]), [1, 2])
+    return total
 
 
 @triton.jit

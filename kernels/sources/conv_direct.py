@@ -8,19 +8,29 @@ that is read go with a tile's: the same ones ("depthwise"), one for all ("single
 import triton
 import triton.language as tl
 
-from tilecast.kernels.sources.conv_addressing import divide, lay, within
+from tilecast.kernels.sources.conv_addressing import divide, lay, offsets, within
 
 
 @triton.jit
 def _pixels(
-    image: tl.tensor, rows: tl.tensor, present: tl.tensor, columns: tl.tensor, wanted: tl.tensor,
-    grouping: tl.constexpr, last: tl.constexpr,
+    image: tl.tensor, rows: tl.tensor, shift: tl.tensor, present: tl.tensor,
+    columns: tl.tensor, wanted: tl.tensor, grouping: tl.constexpr, last: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """With a single group, one channel is loaded and the product broadcasts it."""
     at, mask = lay(rows, not last), lay(present, not last)
     if grouping != "single":
-        at, mask = at + lay(columns, last), mask & lay(wanted, last)
-    return tl.load(image + at, mask, 0.0).to(tl.float32)
+        at = offsets(at, lay(columns, last), not last or grouping == "gathered")
+        if last:
+            mask &= lay(wanted, last)
+    # Added to the pointer, a constant shift costs no instruction.
+    pointers = image + (at + shift) if last else image + at + shift
+    return tl.load(pointers, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _readable(columns: tl.tensor, n: tl.tensor, last: tl.constexpr) -> tl.tensor:
+    """In NCHW, spare channels read the last one again, so that a pixel's channels share a mask."""
+    return columns if last else tl.minimum(columns, n - 1)
 
 
 @triton.jit
@@ -60,11 +70,12 @@ def slide(
     p, q = divide(pixel, width, by_width)
     top, left = p * step_h + origin_h, q * step_w + origin_w
     a_rows = image * a_image + (top * a_width + left) * a_pixel
+    read = _readable(columns, n, last)
     if grouping == "gathered":
-        group, member = divide(columns, members, by_members)
+        group, member = divide(read, members, by_members)
         a_columns, b_columns = group * depth * a_channel, group * b_group + member * b_column
     else:
-        a_columns, b_columns = columns * a_channel, columns * b_column
+        a_columns, b_columns = read * a_channel, columns * b_column
 
     total = tl.zeros_like(lay(rows, not last) + lay(columns, last)).to(tl.float32)
     for r in range(taps_h):
@@ -78,12 +89,12 @@ def slide(
                 right, misses = divide(phase_w + reach_w + right, phases_w, by_phases_w)
             if row_misses + misses == 0:
                 present = row_present & within(left + right, a_width)
-                at = a_rows + (down * a_width + right) * a_pixel
-                weights = b + (r * taps_w + s) * b_tap
+                line, shift = a_rows + down * a_width * a_pixel, right * a_pixel
                 for i in range(depth):
-                    x = _pixels(a, at + i * a_channel, present, a_columns, wanted, grouping, last)
-                    w = tl.load(weights + i * b_depth + lay(b_columns, last), lay(wanted, last), 0.0)
-                    total += x * w.to(tl.float32)
+                    at = line + i * a_channel
+                    x = _pixels(a, at, shift, present, a_columns, wanted, grouping, last)
+                    weights = b + ((r * taps_w + s) * b_tap + i * b_depth) + lay(b_columns, last)
+                    total += x * tl.load(weights, lay(wanted, last), 0.0).to(tl.float32)
 
     if bias is not None:
         total += tl.load(bias + lay(columns, last), lay(wanted, last), 0.0).to(tl.float32)
@@ -91,7 +102,8 @@ def slide(
         h, v = p * phases_h + phase_h, q * phases_w + phase_w
         pixel = h * c_width + v
         kept &= (h < c_height) & (v < c_width)
-    c_at = lay(image * c_image + pixel * c_pixel, not last) + lay(columns * c_channel, last)
+    c_rows = image * c_image + pixel * c_pixel
+    c_at = offsets(lay(c_rows, not last), lay(columns * c_channel, last), not last)
     tl.store(c + c_at, total.to(c.dtype.element_ty), lay(kept, not last) & lay(wanted, last))
 
 
@@ -108,17 +120,20 @@ def gather_weights(
     x_image: tl.tensor, x_pixel: tl.tensor, x_channel: tl.tensor,
     y_image: tl.tensor, y_pixel: tl.tensor, y_channel: tl.tensor,
     block_pixels: tl.constexpr, block_channels: tl.constexpr, span: tl.constexpr,
-    grouping: tl.constexpr, last: tl.constexpr,
+    grouping: tl.constexpr, last: tl.constexpr, unroll: tl.constexpr,
 ) -> None:  # fmt: skip
     """Backward to the weights. A program sums `span` weights of each of its filters, which share
     its loads of y, over one split of the pixels. Each split writes its own plane.
+
+    Those weights come in runs of `unroll` that are in one row of the filter.
     """
     rest, part = divide(tl.program_id(0), spans, by_spans)
     split, tile_n = divide(rest, tiles_n, by_tiles_n)
     columns = tile_n * block_channels + tl.arange(0, block_channels)
-    wanted, x_columns = columns < n, columns * x_channel
+    wanted, read = columns < n, _readable(columns, n, last)
+    x_columns, y_columns = read * x_channel, read * y_channel
     if grouping == "gathered":
-        group, _ = divide(columns, members, by_members)
+        group, _ = divide(read, members, by_members)
         x_columns = group * depth * x_channel
 
     lanes, count = tl.arange(0, block_pixels), taps * depth
@@ -131,16 +146,20 @@ def gather_weights(
         top, left = p * step_h + origin_h, q * step_w + origin_w
         x_rows = image * x_image + (top * x_width + left) * x_pixel
         y_rows = image * y_image + pixel * y_pixel
-        slope = _pixels(y, y_rows, rows < m, columns * y_channel, wanted, "depthwise", last)
+        slope = _pixels(y, y_rows, 0, rows < m, y_columns, wanted, "depthwise", last)
         updated = ()
         for j in tl.static_range(span):
-            # Past the filter's end, the last weight is summed again and not stored.
-            i, tap = divide(tl.minimum(part * span + j, count - 1), taps, by_taps)
+            # Past the filter's end, its last run is summed again and not stored.
+            first = tl.minimum(part * span + j // unroll * unroll, count - unroll)
+            i, tap = divide(first, taps, by_taps)
             r, s = divide(tap, taps_w, by_taps_w)
-            down, right = r * gap_h, s * gap_w
-            present = (rows < m) & within(top + down, x_height) & within(left + right, x_width)
-            at = x_rows + ((down * x_width + right) * x_pixel + i * x_channel)
-            seen = _pixels(x, at, present, x_columns, wanted, grouping, last)
+            down, right, further = r * gap_h, s * gap_w, j % unroll * gap_w
+            present = (rows < m) & within(top + down, x_height)
+            present &= within(left + right + further, x_width)
+            at = x_rows + (down * x_width + right) * x_pixel
+            if grouping != "depthwise":
+                at += i * x_channel
+            seen = _pixels(x, at, further * x_pixel, present, x_columns, wanted, grouping, last)
             updated += (sums[j] + seen * slope,)
         sums = updated
 

@@ -7,7 +7,7 @@ as a constant where it is 1. One named `by_...` is a reciprocal for `divide`.
 import triton
 import triton.language as tl
 
-from tilecast.kernels.sources.conv_addressing import divide, lay, within
+from tilecast.kernels.sources.conv_addressing import divide, lay, offsets, within
 
 
 @triton.jit
@@ -84,6 +84,7 @@ def convolve(
     a_rows += group * channels * a_channel
     b_columns = group * b_group + columns * b_column
 
+    a_scalar: tl.constexpr = depth_vector == 1 if a_last else pixel_vector == 1 or not dense
     start = tl.program_id(1) * split_length
     end = tl.minimum(start + split_length, count_h * count_w * channels)
     total = tl.zeros((block_m, block_n), tl.float32)
@@ -106,7 +107,8 @@ def convolve(
             if phases_h is not None:
                 tap = (first_h + r * period_h) * taps_w + first_w + s * period_w
             b_depths = channel * b_channel + tap * b_tap if backward else depths
-        x = tl.load(a + (lay(a_rows, not a_last) + lay(a_depths, a_last)), present, 0.0)
+        a_at = offsets(lay(a_rows, not a_last), lay(a_depths, a_last), a_scalar)
+        x = tl.load(a + a_at, present, 0.0)
         wanted = lay(columns < n, backward) & lay(depths < end, not backward)
         w = tl.load(b + (lay(b_columns, backward) + lay(b_depths, not backward)), wanted, 0.0)
         total = tl.dot(x if a_last else x.T, w if backward else w.T, total, input_precision="ieee")
@@ -123,8 +125,9 @@ def convolve(
         c_rows = rows * c_pixel if c_last else image * c_image + pixel
     c_columns = tl.program_id(1) * c_split + (group * n + columns) * c_channel
     result = total.to(c.dtype.element_ty)
+    c_scalar: tl.constexpr = not c_last and (pixel_vector == 1 or phases_h is not None)
     tl.store(
-        c + (lay(c_rows, not c_last) + lay(c_columns, c_last)),
+        c + offsets(lay(c_rows, not c_last), lay(c_columns, c_last), c_scalar),
         result if c_last else result.T,
         lay(kept, not c_last) & lay(columns < n, c_last),
     )
@@ -166,6 +169,8 @@ def correlate(
         down, right = r * gap_h + origin_h, s * gap_w + origin_w
         x_columns = (down * x_width + right) * x_pixel + (group * channels + channel) * x_channel
 
+    x_scalar: tl.constexpr = column_vector == 1 if x_last else pixel_vector == 1 or not dense
+    y_scalar: tl.constexpr = not y_last and pixel_vector == 1
     start = tl.program_id(1) * split_length
     length = tl.minimum(split_length, k - start)
     total = tl.zeros((block_m, block_n), tl.float32)
@@ -184,8 +189,9 @@ def correlate(
                 present &= within(lay(top, not x_last) + lay(down, x_last), x_height)
                 present &= within(lay(left, not x_last) + lay(right, x_last), x_width)
         wanted = lay(rows < m, y_last) & lay(depths < k, not y_last)
-        u = tl.load(y + (lay(y_rows, y_last) + lay(y_depths, not y_last)), wanted, 0.0)
-        v = tl.load(x + (lay(x_columns, x_last) + lay(x_depths, not x_last)), present, 0.0)
+        y_at = offsets(lay(y_rows, y_last), lay(y_depths, not y_last), y_scalar)
+        x_at = offsets(lay(x_columns, x_last), lay(x_depths, not x_last), x_scalar)
+        u, v = tl.load(y + y_at, wanted, 0.0), tl.load(x + x_at, present, 0.0)
         total = tl.dot(u.T if y_last else u, v if x_last else v.T, total, input_precision="ieee")
 
     c_rows = ((tl.program_id(1) * groups + group) * m + rows) * n

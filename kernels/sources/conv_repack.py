@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tilecast.kernels.sources.conv_addressing import divide
+from tilecast.kernels.sources.conv_addressing import divide, offsets
 
 
 @triton.jit
@@ -12,6 +12,7 @@ def repack(
     pixels: tl.tensor, by_pixels: tl.tensor,
     source_image: tl.tensor, source_pixel: tl.tensor, source_channel: tl.tensor,
     block_pixels: tl.constexpr, block_channels: tl.constexpr, pixel_vector: tl.constexpr,
+    last: tl.constexpr,
     width: tl.tensor = None, by_width: tl.tensor = None,
     step_down: tl.tensor = None, step_right: tl.tensor = None,
 ) -> None:  # fmt: skip
@@ -23,7 +24,8 @@ def repack(
     if width is not None:
         p, q = divide(pixel, width, by_width)
         pixel = p * step_down + q * step_right
-    at = (lanes * source_channel)[:, None] + (image * source_image + pixel * source_pixel)[None, :]
+    lines = image * source_image + pixel * source_pixel
+    at = offsets((lanes * source_channel)[:, None], lines[None, :], not last and pixel_vector == 1)
     tile = tl.load(source + at, (lanes < channels)[:, None] & (rows < count)[None, :], 0.0)
     inside = (rows < count)[:, None] & (lanes < padded)[None, :]
     tl.store(target + (rows[:, None] * padded + lanes[None, :]), tile.T, inside)

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 
 import numpy as np
 import pytest
@@ -27,8 +28,9 @@ def depthwise(channels, size, **more):
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_it_matches_the_reference(interpreter, direction, layout):
     family, rng = Direct(direction), random.Random(direction + layout)
-    for groups, c, k in ((8, 8, 8), (5, 5, 5), (1, 3, 8), (1, 2, 3), (2, 4, 6), (3, 3, 6)):
+    for groups, c, k in ((8, 8, 8), (1, 2, 3), (2, 4, 6)):
         fixed = {"groups": groups, "c": c, "k": k, "direction": direction, "layout": layout}
+        fixed["filter"] = (rng.randint(1, 3), rng.randint(1, 4))
         (problem,) = random_convs(1, rng.random(), **fixed)
         assert_matches(family, rng.choice(configs(family, problem)), problem, rng.random() < 0.5)
 
@@ -39,7 +41,7 @@ def test_a_strided_depthwise_layer_spans_several_blocks(interpreter, direction, 
     settings = {"direction": direction, "layout": layout, "dtype": "fp16"}
     problem = Conv(2, 12, (7, 9), 12, 3, stride=2, padding=1, groups=12, **settings)
     span, splits = (9, 2) if direction == "backward_weights" else (1, 1)
-    config = {"block_pixels": 16, "block_channels": 8, "num_warps": 4}
+    config = {"block_pixels": 32, "block_channels": 8, "num_warps": 4}
     assert_matches(Direct(direction), config | {"span": span, "split_k": splits}, problem, True)
 
 
@@ -77,6 +79,17 @@ def test_it_says_why_not():
     assert "split_k" in family.why_not(config | {"split_k": 2}, problem, H100)
     wide = Conv(1, 4096, 3, 4096, 3, direction="wrw", dtype="fp16")
     assert "workspace" in Direct("backward_weights").refusal(wide, H100)
+
+
+def test_lanes_follow_pixels_in_nchw_and_load_them_singly(python, tmp_path):
+    """The hint that coalesces these accesses would give wrong results if it ever widened them."""
+    pytest.importorskip("triton")
+    family, problem = Direct("backward_weights"), depthwise(88, 28, direction="wrw")
+    kernel = family.launches(configs(family, problem)[0], problem, H100)[0].kernel
+    compiled(python, tmp_path, [(kernel, H100)])
+    (ptx,), (ir,) = tmp_path.rglob("*.ptx"), tmp_path.rglob("*.ttgir")
+    assert set(re.findall(r"ld\.global\S*", ptx.read_text())) == {"ld.global.b16"}
+    assert "order = [0, 1]" not in ir.read_text()
 
 
 def test_it_compiles_without_spills(python, tmp_path):

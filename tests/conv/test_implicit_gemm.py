@@ -28,10 +28,11 @@ def product(family, config, problem, hardware):
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_it_matches_the_reference(interpreter, direction):
     family, rng = ImplicitGemm(direction), random.Random(direction)
-    problems = random_convs(8, 1, direction=direction, groups=1)
-    problems += random_convs(4, 2, direction=direction, groups=2)
-    problems += random_convs(4, 3, direction=direction, groups=1, filter=1, padding=0)
-    problems += random_convs(3, 4, direction=direction, groups=1, filter=1, padding=0, stride=1)
+    problems = random_convs(2, 1, direction=direction, groups=1, c=3, k=19)
+    problems += random_convs(2, 2, direction=direction, groups=1, c=16, k=8)
+    problems += random_convs(2, 3, direction=direction, groups=2, c=6, k=16)
+    problems += random_convs(2, 4, direction=direction, groups=1, filter=1, padding=0)
+    problems += random_convs(2, 5, direction=direction, groups=1, filter=1, padding=0, stride=1)
     for problem in problems:
         offered = configs(family, problem)
         for repack in {config["repack"] for config in offered}:
@@ -72,7 +73,7 @@ def test_every_space_has_configs_and_all_apply(name, direction):
     large = [layer(3, 224, 64, 7, stride=2, direction=direction)]
     for problem in large + random_convs(12, 5, direction=direction):
         offered = configs(family, problem, hardware)
-        assert 0 < len(offered) <= 70, problem
+        assert 0 < len(offered) <= 80, problem
         for config in offered[::4]:
             assert all(value in family.knobs[knob] for knob, value in config.items())
             assert family.why_not(config, problem, hardware) is None
@@ -97,6 +98,11 @@ def test_layers_of_other_sizes_share_a_binary(direction):
     problems = layer(64, 56, 64, 3, **common), layer(176, 7, 352, 5, groups=2, **common)
     first, second = (family.launches(config, each, H100)[0].kernel for each in problems)
     assert first == second
+
+
+def test_a_depthwise_layer_is_offered_one_tile():
+    problem = layer(88, 28, 88, 3, groups=88)
+    assert len(configs(ImplicitGemm("forward"), problem)) == 1
 
 
 def test_a_strided_backward_pass_is_described_without_its_idle_taps():

@@ -36,17 +36,27 @@ def columns(some):
     return {name: np.array([config[name] for config in some]) for name in some[0]}
 
 
-def assert_matches(family, config, problem, bias=False):
-    assert family.why_not(config, problem, H100) is None
+def operands(problem, bias):
     arrays, expected = conv_operands(problem)
     if bias and problem.direction == FORWARD:
         arrays["bias"] = np.linspace(1, 3, problem.k).astype(arrays["c"].dtype)
-        expected = expected + arrays["bias"].reshape((-1, 1, 1) if problem.layout == "NCHW" else -1)
-    kernel_takes_arguments_in_order(family.launches(config, problem, H100, "bias" in arrays))
-    got, error = interpreted(family, config, problem, H100, arrays), ERRORS[problem.dtype]
+        shape = (-1, 1, 1) if problem.layout == "NCHW" else -1
+        expected = expected + arrays["bias"].astype(float).reshape(shape)
+    return arrays, expected
+
+
+def assert_close(problem, got, expected, note):
+    error = ERRORS[problem.dtype]
     np.testing.assert_allclose(
-        got, expected, rtol=error, atol=error * problem.terms**0.5, err_msg=f"{problem} {config}"
+        got.astype(float), expected, error, error * problem.terms**0.5, err_msg=f"{problem} {note}"
     )
+
+
+def assert_matches(family, config, problem, bias=False):
+    assert family.why_not(config, problem, H100) is None
+    arrays, expected = operands(problem, bias)
+    kernel_takes_arguments_in_order(family.launches(config, problem, H100, "bias" in arrays))
+    assert_close(problem, interpreted(family, config, problem, H100, arrays), expected, config)
 
 
 def kernel_takes_arguments_in_order(launches):
