@@ -9,6 +9,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 from tilecast.bench.failures import CandidateError, Failure, blaming, guarded
@@ -96,15 +97,18 @@ class Builder:
         kernel = self._kernels[problem, candidate] = Kernel(handle, need, tools)
         return kernel
 
-    def bind(self, problem: Problem, candidate: Candidate, buffers: Buffers) -> Call:
+    def bind(
+        self, problem: Problem, candidate: Candidate, buffers: Buffers, timed: bool = False
+    ) -> Call:
         family, handle = candidate.family, self.kernel(problem, candidate).handle
+        bind = partial(family._bind_timed if timed else family.bind, handle, problem)
         with blaming(candidate, Status.FINALISE_FAILED, "binding its arguments"):
             if family.uses_torch:
                 from tilecast.bench.torch_buffers import bind_tensors
 
-                call = bind_tensors(family, handle, problem, buffers)
+                call = bind_tensors(bind, buffers)
             else:
-                call = family.bind(handle, problem, buffers)
+                call = bind(buffers)
             if not callable(call):
                 raise TypeError(f"bind returned {call!r}, which cannot be called")
         return guarded(candidate, call)

@@ -17,7 +17,7 @@ from tilecast.kernels.tiling import ceil_div
 METHODS = {cache: f"device events, gated, {cache} cache" for cache in ("cold", "warm")}
 
 # A driver's queue holds about a thousand commands, and blocks the host when it is full.
-_SAMPLES_PER_BATCH = 64
+_SAMPLES_PER_BATCH, _COMMANDS_PER_BATCH = 64, 800
 # Replacement is not strictly oldest-first, so one cache's worth of reads leaves lines behind.
 _CACHES_READ = 4
 # How many times the gate polls before it gives up, at a microsecond or two each.
@@ -59,11 +59,13 @@ class GatedTimer:
             }
             self._evict = self._gpu.bind([testbed_launches.evict(self._blocks)], addresses)
 
-    def sample(self, launches: Sequence[Call]) -> list[float] | None:
-        """None if the stream could not be held."""
+    def sample(self, launches: Sequence[Call], kernels: int = 1) -> list[float] | None:
+        """None if the stream could not be held. A call launches at most so many `kernels`."""
         times: list[float] = []
-        for first in range(0, len(launches), _SAMPLES_PER_BATCH):
-            batch = launches[first : first + _SAMPLES_PER_BATCH]
+        commands = 2 + kernels + (1 if self._cold else kernels)
+        size = max(min(_SAMPLES_PER_BATCH, _COMMANDS_PER_BATCH // commands), 1)
+        for first in range(0, len(launches), size):
+            batch = launches[first : first + size]
             if not self.hold(partial(self._enqueue, batch)):
                 return None
             times += (self._driver.elapsed_us(*pair) for pair in self._events[: len(batch)])

@@ -53,7 +53,7 @@ class GpuTestbed:
         reset = testbed_launches.fill(problem, "c", 1.0 if problem.beta else math.nan)
         self._reset = gpu.bind([reset], addresses)
         self._fill()
-        self._calls: dict[Candidate, Call] = {}
+        self._calls: dict[tuple[Candidate, bool], Call] = {}
         # Whose reference is on the device: a family's own, or ours under "".
         self._reference: str | None = None
 
@@ -80,7 +80,8 @@ class GpuTestbed:
         distinct = set(candidates)
         alone = candidates[0] if len(distinct) == 1 else None
         with self._gpu.running(alone, "timing it"):
-            times = self._timer.sample(self._bound(candidates))
+            most_launches = max(map(self._launch_count, distinct))
+            times = self._timer.sample(self._bound(candidates, timed=True), most_launches)
         if times is None and all(map(self._is_ours, distinct)):
             raise DeviceError(
                 "the stream could not be held while timing, so the times would include the "
@@ -120,16 +121,21 @@ class GpuTestbed:
     def _is_ours(self, candidate: Candidate) -> bool:
         return bool(self._builder.kernel(self._problem, candidate).tools.launches)
 
-    def _bound(self, candidates: Sequence[Candidate]) -> list[Call]:
+    def _launch_count(self, candidate: Candidate) -> int:
+        ours = self._builder.kernel(self._problem, candidate).tools.launches
+        return len(ours) or candidate.family._most_launches
+
+    def _bound(self, candidates: Sequence[Candidate], timed: bool = False) -> list[Call]:
         problem, addresses, builder = self._problem, self._addresses, self._builder
         needs = {each: builder.kernel(problem, each).workspace_bytes for each in set(candidates)}
         largest = max(needs, key=needs.__getitem__)
         if (address := self._gpu.workspace(largest, needs[largest])) != addresses["workspace"]:
             addresses["workspace"], self._calls = address, {}
-        for each in needs.keys() - self._calls.keys():
+        keys = {each: (each, timed and overrides(each.family, "_bind_timed")) for each in needs}
+        for each, bare in set(keys.values()) - self._calls.keys():
             buffers = self._gpu.buffers(problem, addresses, needs[each])
-            self._calls[each] = builder.bind(problem, each, buffers)
-        return [self._calls[each] for each in candidates]
+            self._calls[each, bare] = builder.bind(problem, each, buffers, bare)
+        return [self._calls[keys[each]] for each in candidates]
 
     def expect(self, family: Family) -> None:
         wanted = family.name if overrides(family, "reference") else ""

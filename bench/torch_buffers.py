@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from tilecast.kernels.family import Buffers, Call, Family
-from tilecast.kernels.operands import Problem
+from tilecast.kernels.family import Buffers, Call
 
 
-def bind_tensors(family: Family, kernel: Any, problem: Problem, buffers: Buffers) -> Call:
+def bind_tensors(bind: Callable[[Buffers], Call], buffers: Buffers) -> Call:
     arrays = {n: x for n, x in buffers._asdict().items() if n != "stream" and x is not None}
     tensors = buffers._replace(**{name: _tensor(array) for name, array in arrays.items()})
     if isinstance(buffers.c, np.ndarray):
-        return family.bind(kernel, problem, tensors)
+        return bind(tensors)
     stream = torch.cuda.ExternalStream(buffers.stream, tensors.c.device)
     with torch.cuda.stream(stream):
-        call = family.bind(kernel, problem, tensors)
+        call = bind(tensors)
 
     def launch() -> None:
         with torch.cuda.stream(stream):

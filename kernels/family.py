@@ -84,6 +84,8 @@ class Family:
     tolerance: float | Leeway = 1.0
     # Whether the buffers come as PyTorch tensors, with the stream made current.
     uses_torch = False
+    # The most kernels that one call launches, where they are not tilecast's own.
+    _most_launches = 4
 
     @property
     def version(self) -> str:
@@ -111,6 +113,10 @@ class Family:
     def compiled_workspace_bytes(self, kernel: Any, config: Config, problem: Any) -> int:
         """Override it where only the built kernel knows."""
         return self.workspace_bytes(config, problem)
+
+    def _bind_timed(self, kernel: Any, problem: Any, buffers: Buffers) -> Call:
+        """For a library that writes to memory of its own: the call without the copy to `c`."""
+        return self.bind(kernel, problem, buffers)
 
     def launch(self, kernel: Any, problem: Any, buffers: Buffers) -> None:
         """Computes into `buffers.c`. On a GPU it only enqueues, and must not wait."""

@@ -106,7 +106,8 @@ def tilecast(capsys, tmp_path, monkeypatch):
 def hasty(monkeypatch):
     """Brief training, for tests of the plumbing around it."""
     brief = {"members": 2, "least_steps": 160, "most_steps": 160}
-    monkeypatch.setattr(gemm_training, "RECIPE", gemm_training.RECIPE._replace(**brief))
+    for name in ("RECIPE", "CONV_RECIPE"):
+        monkeypatch.setattr(gemm_training, name, getattr(gemm_training, name)._replace(**brief))
     for name in ("ORDER", "_LEVEL", "_SMOOTH"):
         monkeypatch.setattr(
             foreign_training, name, getattr(foreign_training, name)._replace(**brief)

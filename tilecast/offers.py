@@ -96,9 +96,9 @@ class Offers:
 
     @cached_property
     def _conv_vendors(self) -> dict[str, Candidate]:
-        from tilecast.kernels.conv.catalogue import vendor_convs
+        from tilecast.kernels.conv.catalogue import VENDOR_CONVS
 
-        return vendor_convs() if self.choice.vendor else {}
+        return VENDOR_CONVS if self.choice.vendor else {}
 
     def _own_families(self, operation: str) -> list[Family]:
         return [family for family in self.own_families if family.operation == operation]

@@ -7,13 +7,25 @@ from collections.abc import Iterable
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.conv.cpu import CpuIm2col, CpuNaive
+from tilecast.kernels.conv.direct import Direct
 from tilecast.kernels.conv.family import BestGemms, ConvFamily
+from tilecast.kernels.conv.fft import Fft
 from tilecast.kernels.conv.im2col import Im2col
-from tilecast.kernels.conv.problem import Conv
+from tilecast.kernels.conv.implicit_gemm import ImplicitGemm
+from tilecast.kernels.conv.naive import Naive
+from tilecast.kernels.conv.problem import DIRECTIONS, Conv
+from tilecast.kernels.conv.vendor import TorchConv
+from tilecast.kernels.conv.winograd import Winograd
 
-_KINDS: tuple[type[ConvFamily], ...] = (Im2col, CpuIm2col, CpuNaive)
 # In the order of `ALGORITHMS`.
+_KINDS: tuple[type[ConvFamily], ...] = (
+    *(ImplicitGemm, Im2col, Winograd, Fft, Direct, Naive),
+    *(CpuIm2col, CpuNaive),
+)
 CONV_FAMILIES = tuple(kind(direction) for kind in _KINDS for direction in kind.directions)
+
+# The vendor's library, by direction.
+VENDOR_CONVS = {direction: Candidate(TorchConv(direction), ()) for direction in DIRECTIONS}
 
 
 def conv_families(hardware: Hardware) -> list[ConvFamily]:
@@ -30,8 +42,3 @@ def conv_candidates(
         if not family.refusal(problem, hardware)
         for values in family.space(problem, hardware, best_gemms)
     ]
-
-
-def vendor_convs() -> dict[str, Candidate]:
-    """The vendor's library, by direction."""
-    return {}

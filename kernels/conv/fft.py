@@ -59,6 +59,7 @@ class Fft(ConvFamily):
     algorithm = "fft"
     directions = (FORWARD, BACKWARD_DATA)
     uses_torch = True
+    _most_launches = 48
     # Its error follows the length of the transforms, however few taps the filter has.
     tolerance = Leeway(additions=8)
     room_bytes = MAX_WORKSPACE_BYTES

@@ -29,6 +29,7 @@ class TorchConv(ConvFamily):
     uses_torch = True
     can_prime = True
     deterministic = False
+    _most_launches = 8
     # The library may choose a Winograd or FFT kernel, or round the parts of a split sum.
     tolerance = Leeway(additions=8, roundings=4)
 
@@ -52,17 +53,22 @@ class TorchConv(ConvFamily):
     def bind(self, kernel: Config, problem: Conv, buffers: Buffers) -> Call:
         with library_settings():
             write = _writer(problem, buffers.a, buffers.b, buffers.c)
+        return partial(_call, write, problem, PRIME in kernel, buffers.c.device)
 
-        def call() -> None:
-            search = PRIME in kernel or problem in _primed
-            with library_settings(search):
-                if search:
-                    _on_searching_thread(write, buffers.c.device)
-                    _primed.add(problem)
-                else:
-                    write()
+    def _bind_timed(self, kernel: Config, problem: Conv, buffers: Buffers) -> Call:
+        """A model that calls the library pays for no copy, so ours must beat it without one."""
+        compute = library_call(problem, buffers.a, buffers.b, buffers.c)
+        return partial(_call, compute, problem, PRIME in kernel, buffers.c.device)
 
-        return call
+
+def _call(work: Call, problem: Conv, primes: bool, device: Any) -> None:
+    search = primes or problem in _primed
+    with library_settings(search):
+        if search:
+            _on_searching_thread(work, device)
+            _primed.add(problem)
+        else:
+            work()
 
 
 @contextmanager

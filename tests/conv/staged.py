@@ -54,4 +54,5 @@ def bound_to_tensors(family, problem, arrays, config=None):
     from tilecast.bench.torch_buffers import bind_tensors
 
     workspace = np.full(family.workspace_bytes({}, problem), 0xFF, np.uint8)
-    return bind_tensors(family, config or {}, problem, Buffers(**arrays, workspace=workspace))
+    buffers = Buffers(**arrays, workspace=workspace)
+    return bind_tensors(lambda tensors: family.bind(config or {}, problem, tensors), buffers)

@@ -10,8 +10,7 @@ from tests.scripted import ScriptedRuntime
 from tilecast import Conv, Gemm, InvalidInputError, Selector
 
 DRIVER_LINE = "MIOpenDriver convfp16 -n 32 -c 64 -H 56 -W 56 -k 128 -y 3 -x 3 -p 1 -q 1 -u 2 -v 2"
-SHORT = ["conv", "32x64x56x56", "128x3x3", "stride=2", "padding=1"]
-H100 = ("--hardware", "h100")
+SHORT = "conv 32x64x56x56 128x3x3 stride=2 padding=1"
 
 
 class Biased(ScriptedRuntime):
@@ -80,42 +79,35 @@ def test_stored_trials_refine_the_model(tmp_path):
 
 
 def test_the_short_form_and_a_driver_line_rank_alike(tilecast):
-    short = tilecast(
-        "rank", *SHORT, "--dtype", "fp16", "--direction", "backward-data", *H100, "--json"
-    )
-    line = tilecast("rank", f"{DRIVER_LINE} -F 2", *H100, "--json")
-    assert short.json == line.json
-    fields = dict(short.json["problem"])
-    assert fields.pop("op") == "conv"
-    assert Conv(**fields) == Conv(
-        32, 64, 56, 128, 3, stride=2, padding=1, dtype="fp16", direction="bwd"
-    )
+    short = tilecast(f"rank {SHORT} --dtype fp16 --direction backward-data --hardware h100 --json")
+    assert short == tilecast(f"rank '{DRIVER_LINE} -F 2' --hardware h100 --json")
+    assert short["problem"].pop("op") == "conv"
+    expected = Conv(32, 64, 56, 128, 3, stride=2, padding=1, dtype="fp16", direction="bwd")
+    assert Conv(**short["problem"]) == expected
 
 
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ([*SHORT, "--batch", "2"], "--batch is for a GEMM"),
-        (["8x8x8", "--direction", "forward"], "--direction is for a convolution"),
-        (["conv", "8x8x8"], "not a convolution"),
-        ([*SHORT, "--layout", "NT"], "NCHW or NHWC"),
-        (["MIOpenDriver", "convfp16", "-n", "32"], "in quotes"),
-        ([*SHORT, "--direct-limit", "-1"], "direct_limit is -1"),
+        (f"{SHORT} --batch 2", "--batch is for a GEMM"),
+        ("8x8x8 --direction forward", "--direction is for a convolution"),
+        ("conv 8x8x8", "not a convolution"),
+        (f"{SHORT} --layout NT", "NCHW or NHWC"),
+        ("MIOpenDriver convfp16 -n 32", "in quotes"),
+        (f"{SHORT} --direct-limit -1", "direct_limit is -1"),
     ],
 )
 def test_bad_input_names_the_cause(tilecast, words, cause):
-    result = tilecast("rank", *words, *H100)
-    assert result.status == 2
-    assert cause in result.err
+    assert cause in tilecast(f"rank {words} --hardware h100", status=2)
 
 
 def test_a_workload_of_convolutions_is_swept_and_a_winner_frozen(tilecast, tmp_path):
     lines = ["# two ways", "conv 1x4x6x6 4x3x3", "MIOpenDriver conv -n 1 -c 4 -H 6 -W 6 -k 4 -F 6"]
     (tmp_path / "layers.txt").write_text("\n".join(lines))
-    quick = ("--device", "cpu", "--timing", "fixed,runs=1")
-    tilecast("sweep", "--workload", "layers.txt", "-o", "out.csv", *quick)
+    quick = "--device cpu --timing fixed,runs=1"
+    tilecast(f"sweep --workload layers.txt -o out.csv {quick}")
     assert len({row["conv"] for row in read_rows(tmp_path / "out.csv")}) == 3
-    tuned = tilecast("tune", lines[1], *quick, "--store", "one", "--json").json
-    tilecast("store", "freeze", "-o", "frozen.json", "--store", "one")
-    again = tilecast("tune", lines[1], *quick, "--frozen", "frozen.json", "--json").json
+    tuned = tilecast(f"tune {lines[1]} {quick} --store one --json")
+    tilecast("store freeze -o frozen.json --store one")
+    again = tilecast(f"tune {lines[1]} {quick} --frozen frozen.json --json")
     assert (again["winner"]["source"], again["winner"]["id"]) == ("frozen", tuned["winner"]["id"])

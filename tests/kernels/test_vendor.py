@@ -143,7 +143,7 @@ def test_its_call_computes_the_product_in_place_and_restores_pytorchs_settings(p
     }
     buffers = Buffers(workspace=np.empty(0, np.uint8), **batched)
     before = torch.backends.cuda.matmul.fp32_precision
-    call = bind_tensors(VENDOR.family, None, problem, buffers)
+    call = bind_tensors(lambda tensors: VENDOR.family.bind(None, problem, tensors), buffers)
     for _ in range(1 if problem.beta else 2):
         call()
     assert_right(problem, arrays["c"], expected)
