@@ -11,7 +11,7 @@ from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.catalogue import FAMILIES, candidate_from, has_counts
-from tilecast.kernels.conv.catalogue import CONV_FAMILIES, vendor_convs
+from tilecast.kernels.conv.catalogue import CONV_FAMILIES, VENDOR_CONVS
 from tilecast.kernels.conv.text import conv_from_text
 from tilecast.kernels.gemm import Gemm
 from tilecast.kernels.operands import OPERATIONS, Problem
@@ -23,7 +23,7 @@ from tilecast.store.folder import Store
 from tilecast.store.keys import PROBLEM_KEY
 
 # No model describes these, so their times train nothing.
-_VENDORS = {each.kernel for each in (VENDOR, *vendor_convs().values())}
+_VENDORS = {each.kernel for each in (VENDOR, *VENDOR_CONVS.values())}
 
 
 def stored_measurements(store: Store, *conditions: Conditions) -> Measurements:
