@@ -11,7 +11,7 @@ from tilecast.kernels.gemm import VECTOR_BYTES
 # Masked-off lanes of an edge tile count past a tensor's end, hence the margin.
 _MOST_ELEMENTS = 2**31 - 2**20
 # The kernels add a few coordinates together.
-_MOST_COORDINATE = 2**29
+_MOST_COORDINATE = 2**28
 # They also multiply two numbers below the stride.
 _MOST_STRIDE = 2**15
 

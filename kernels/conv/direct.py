@@ -68,7 +68,7 @@ class Direct(TritonConvFamily):
         plan = DirectPlan(problem)
         if plan.pixels * plan.phases * plan.channels > MAX_GRID_BLOCKS:
             return "has 32-bit offsets, and the image is too large once padded to whole strides"
-        return workspace_shortfall(plan.workspace_bytes(1), MAX_WORKSPACE_BYTES)
+        return workspace_shortfall(int(plan.workspace_bytes(1)), MAX_WORKSPACE_BYTES)
 
     def space(self, problem: Conv, hardware: Hardware, best_gemms: BestGemms) -> Iterable[Row]:
         plan = DirectPlan(problem)
@@ -87,7 +87,7 @@ class Direct(TritonConvFamily):
         steps = ceil_div(plan.pixels, config["block_pixels"])
         if (busy := ceil_div(steps, ceil_div(steps, splits))) < splits:
             return f"the sum has work for only {busy} of its {splits} splits"
-        return workspace_shortfall(plan.workspace_bytes(splits), MAX_WORKSPACE_BYTES)
+        return workspace_shortfall(self.workspace_bytes(config, problem), MAX_WORKSPACE_BYTES)
 
     def workspace_bytes(self, config: Config, problem: Conv) -> int:
         return int(DirectPlan(problem).workspace_bytes(config["split_k"]))

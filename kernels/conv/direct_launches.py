@@ -26,7 +26,8 @@ _TRANSPOSED_TILE = (16, 32)
 def direct_launches(config: Config, plan: DirectPlan, bias: bool) -> list[Launch]:
     p, splits = plan.problem, config["split_k"]
     tile = {knob: config[knob] for knob in ("block_pixels", "block_channels")}
-    grid = (plan.blocks(*tile.values(), config["span"], splits), 1)
+    blocks = plan.blocks(config["block_pixels"], config["block_channels"], config["span"], splits)
+    grid = (int(blocks), 1)
     shared = {**tile, "grouping": plan.grouping, "last": plan.is_last}
     if plan.to_weights:
         arguments = {**_gathering(config, plan), **shared}

@@ -65,7 +65,8 @@ class ImplicitGemm(TritonConvFamily):
             return f"needs {tiles:,} blocks and a launch holds {MAX_GRID_BLOCKS:,}"
         tiling = implicit_tiling({name: np.array([config[name]]) for name in KNOBS}, plan, hardware)
         reasons = [each.reason(0) for each in hardware_conditions(tiling, hardware)]
-        reasons.append(workspace_shortfall(plan.workspace_bytes(splits), MAX_WORKSPACE_BYTES))
+        needed_bytes = self.workspace_bytes(config, problem)
+        reasons.append(workspace_shortfall(needed_bytes, MAX_WORKSPACE_BYTES))
         return "; ".join(filter(None, reasons)) or None
 
     def workspace_bytes(self, config: Config, problem: Conv) -> int:

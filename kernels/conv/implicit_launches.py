@@ -37,7 +37,7 @@ def implicit_launches(config: Config, plan: Plan, hardware: Hardware, bias: bool
         buffers = {"a": a, "b": b, "c": c, "bias": tensor(p, "bias") if bias else None}
         kernel, arguments = "convolve", {**buffers, **_convolving(config, plan)}
     arguments |= {knob: config[knob] for knob in ("block_m", "block_n", "block_k")}
-    grid = (plan.tiles(config["block_m"], config["block_n"]), splits)
+    grid = (int(plan.tiles(config["block_m"], config["block_n"])), splits)
     shape = (config["num_warps"], config["num_stages"], tuple(amd_knobs(hardware).items()))
     launches = [_copy(plan, name) for name in plan.copies]
     launches.append(launch_of(f"conv_implicit.{kernel}", grid, arguments, *shape))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import MappingProxyType
 
 import numpy as np
@@ -50,6 +50,8 @@ _PIPELINES = {
 _SHORT_PIPELINES = ((64, 2), (128, 2))
 # The tiles offered with such loads, and how many if a repacked or a direct kernel should win.
 _NARROW_TILES, _OUTCLASSED_TILES = 4, 1
+# For where every tile that suits the problem would spill.
+_LIGHT_TILE = (32, 32, 4)
 # With groups of fewer channels than this, nearly all of a tile is padding.
 _THIN = 4
 # A side under this is offered only where the problem has little more, or too few tiles.
@@ -63,9 +65,9 @@ _MOST_ACCESSES = {"nvidia": 40, "amd": 24}
 def implicit_space(problem: Conv, hardware: Hardware) -> list[Row]:
     in_place, repacked = plan_of(problem, False), plan_of(problem, True)
     is_thin = problem.groups > 1 and max(in_place.channels, in_place.filters) < _THIN
-    copying = _fitting(repacked, hardware) if repacked.copies and not is_thin else []
+    copying = _offered(repacked, hardware) if repacked.copies and not is_thin else []
     most = _OUTCLASSED_TILES if copying or is_thin else _NARROW_TILES
-    rows = _few(in_place, _fitting(in_place, hardware), most)
+    rows = _few(in_place, _offered(in_place, hardware), most)
     return rows + _few(repacked, copying, _NARROW_TILES)
 
 
@@ -83,8 +85,13 @@ def _few(plan: Plan, rows: list[Row], most: int) -> list[Row]:
     return [row for row in rows if row[: len(_SHAPE)] in kept]
 
 
-def _fitting(plan: Plan, hardware: Hardware) -> list[Row]:
-    rows = np.array(list(_rows(plan, hardware)))
+def _offered(plan: Plan, hardware: Hardware) -> list[Row]:
+    suited = _fitting(plan, hardware, _tiles(plan, hardware))
+    return suited or _fitting(plan, hardware, [_LIGHT_TILE])
+
+
+def _fitting(plan: Plan, hardware: Hardware, tiles: Iterable[Row]) -> list[Row]:
+    rows = np.array(list(_rows(plan, hardware, tiles)))
     knobs = dict(zip(KNOBS, rows.T, strict=True))
     fits = (
         (
@@ -98,11 +105,11 @@ def _fitting(plan: Plan, hardware: Hardware) -> list[Row]:
     return [tuple(row) for row in rows[fits].tolist()]
 
 
-def _rows(plan: Plan, hardware: Hardware) -> Iterator[Row]:
+def _rows(plan: Plan, hardware: Hardware, tiles: Iterable[Row]) -> Iterator[Row]:
     itemsize, k = plan.variant.itemsize, plan.sizes[2]
     # The compiler unrolls a whole step of multiply-adds, so those must stay short.
     deepest = (32 if hardware.vendor == "nvidia" else 16) if itemsize == 4 else 128
-    for rows, columns, warps in _tiles(plan, hardware):
+    for rows, columns, warps in tiles:
         pipelines: Sequence[Row] = _PIPELINES[rows, columns, warps]
         if _is_narrow(plan):
             pipelines = _SHORT_PIPELINES[:1]

@@ -68,4 +68,4 @@ class Naive(TritonConvFamily):
 
 
 def _blocks(problem: Conv) -> int:
-    return ceil_div(elements(problem, problem.roles[2]), _BLOCK)
+    return int(ceil_div(elements(problem, problem.roles[2]), _BLOCK))

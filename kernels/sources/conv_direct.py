@@ -147,7 +147,7 @@ def gather_weights(
         x_rows = image * x_image + (top * x_width + left) * x_pixel
         y_rows = image * y_image + pixel * y_pixel
         slope = _pixels(y, y_rows, 0, rows < m, y_columns, wanted, "depthwise", last)
-        updated = ()
+        updated = sums[:0]
         for j in tl.static_range(span):
             # Past the filter's end, its last run is summed again and not stored.
             first = tl.minimum(part * span + j // unroll * unroll, count - unroll)

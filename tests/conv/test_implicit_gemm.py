@@ -71,6 +71,7 @@ def test_reciprocals_divide_exactly_up_to_two_to_the_31():
 def test_every_space_has_configs_and_all_apply(name, direction):
     family, hardware = ImplicitGemm(direction), load_hardware(name)
     large = [layer(3, 224, 64, 7, stride=2, direction=direction)]
+    large += [layer(6, 56, 400, 1, groups=2, stride=2, direction=direction)]
     for problem in large + random_convs(12, 5, direction=direction):
         offered = configs(family, problem, hardware)
         assert 0 < len(offered) <= 80, problem
