@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from types import MappingProxyType
 from typing import Any
+
+import numpy as np
 
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.hardware_models.hardware import Hardware
@@ -16,10 +19,10 @@ from tilecast.kernels.conv.family import BestGemms, ConvFamily, Product, TritonC
 from tilecast.kernels.conv.problem import Conv
 from tilecast.kernels.conv.staging import MOST_CHUNK_ELEMENTS, Staging, image_elements
 from tilecast.kernels.family import Config
-from tilecast.kernels.gemm import variant_of
+from tilecast.kernels.gemm import Variant, variant_of
 from tilecast.kernels.launch import Argument, Launch, Region, Tiles
 from tilecast.kernels.tiled_family import TiledFamily, tiling_of
-from tilecast.kernels.tiling import Column
+from tilecast.kernels.tiling import Column, Tiling
 from tilecast.kernels.triton_families import TritonFamily, TritonSpecialised
 
 # Enough to get past the best few when all of those are unfit.
@@ -69,25 +72,28 @@ class AroundGemm(ConvFamily):
         inner, staging = self.inner(config), self.staging(problem)
         if reason := inner.why_not(staging.gemm, hardware):
             return f"its GEMM, {staging.gemm}: {reason}"
-        is_unsplit = isinstance(inner.family, TritonSpecialised) and config["split_k"] == 1
+        return self._misfit(inner, staging)
+
+    def _misfit(self, inner: Candidate, staging: Staging) -> str | None:
+        """Why a candidate that can compute the GEMM is of no use here."""
+        is_unsplit = isinstance(inner.family, TritonSpecialised) and inner.config["split_k"] == 1
         if staging.keeps_fp32 and is_unsplit:
             return "its GEMM's sums must stay in fp32, which this kernel does only when split"
-        return workspace_shortfall(self.workspace_bytes(config, problem), MAX_WORKSPACE_BYTES)
+        return workspace_shortfall(_workspace_bytes(inner, staging), MAX_WORKSPACE_BYTES)
 
     def workspace_bytes(self, config: Config, problem: Conv) -> int:
-        inner, staging = self.inner(config), self.staging(problem)
-        return staging.size_bytes + inner.family.workspace_bytes(inner.config, staging.gemm)
+        return _workspace_bytes(self.inner(config), self.staging(problem))
 
     def space(
         self, problem: Conv, hardware: Hardware, best_gemms: BestGemms
     ) -> Iterable[tuple[Any, ...]]:
-        gemm = self.staging(problem).gemm
+        staging = self.staging(problem)
         found: dict[tuple[Any, ...], None] = {}
         for count in (self.offered, _LONG_LIST):
-            best = best_gemms(gemm, count)
+            best = best_gemms(staging.gemm, count)
             for each in best:
-                config = dict.fromkeys(self.knobs, 0) | each.config | {"gemm": each.kernel}
-                if each.kernel in self.gemms and not self.why_not(config, problem, hardware):
+                if each.kernel in self.gemms and not self._misfit(each, staging):
+                    config = dict.fromkeys(self.knobs, 0) | each.config | {"gemm": each.kernel}
                     found[tuple(config.values())] = None
                 if len(found) == self.offered:
                     return list(found)
@@ -99,7 +105,8 @@ class AroundGemm(ConvFamily):
         """Of one chunk."""
         gemm, rows = self.staging(problem).gemm, zip(*knobs.values(), strict=True)
         inner = [self.inner(dict(zip(knobs, row, strict=True))) for row in rows]
-        return Product(gemm, tiling_of(inner, hardware, variant_of(gemm)))
+        tilings = (_tiling(each, hardware, variant_of(gemm)) for each in inner)
+        return Product(gemm, Tiling(*map(np.array, zip(*tilings, strict=True))))
 
 
 class AroundTritonGemm(AroundGemm, TritonConvFamily):
@@ -130,6 +137,16 @@ class AroundTritonGemm(AroundGemm, TritonConvFamily):
             each._replace(arguments=tuple(_moved(value, places) for value in each.arguments))
             for each in launches
         ]
+
+
+@lru_cache(maxsize=8192)
+def _tiling(gemm: Candidate, hardware: Hardware, variant: Variant) -> tuple[float, ...]:
+    """Many convolutions share each, and working one out takes longer than the rest of its cost."""
+    return tuple(np.asarray(column).item() for column in tiling_of([gemm], hardware, variant))
+
+
+def _workspace_bytes(inner: Candidate, staging: Staging) -> int:
+    return staging.size_bytes + inner.family.workspace_bytes(inner.config, staging.gemm)
 
 
 def joint_version(own: str, gemms: Mapping[str, TiledFamily]) -> str:

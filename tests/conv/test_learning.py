@@ -16,9 +16,14 @@ SHORT = "conv 32x64x56x56 128x3x3 stride=2 padding=1"
 class Biased(ScriptedRuntime):
     """The analytical model's times, but for one family that is much slower than it thinks."""
 
+    def __init__(self):
+        super().__init__(device=tc.load_hardware("h100").device_names[0])
+
     def testbed(self, problem):
         found = Selector("h100", model="none").find_all_solutions(problem)
-        times = {s.candidate: s.predicted_us * (4 if "implicit" in s.kernel else 1) for s in found}
+        times = {
+            s.candidate: s.predicted_us * (5 if "implicit" in s.kernel else 1.25) for s in found
+        }
         self.time = times.__getitem__
         return super().testbed(problem)
 
@@ -38,7 +43,7 @@ def tables(tmp_path_factory):
     return folder / "train.csv", folder / "test.csv"
 
 
-def test_a_trained_model_beats_the_analytical_one_on_new_layers(tables, tmp_path):
+def test_a_trained_model_beats_the_analytical_one_on_new_layers(tables, tmp_path, hasty):
     tc.train(tables[0], "h100").model.save(path := tmp_path / "conv.npz")
     rankings = tc.evaluate(tables[1], "h100", model=path).rankings
     assert rankings["model"].efficiency[1] > 0.9 > rankings["analytical only"].efficiency[1]
@@ -69,7 +74,7 @@ def test_a_sweep_resumes_replays_and_takes_one_operation(tables):
     assert replay.tune(problems[0], mode="full").winner.time_us == min(times)
 
 
-def test_stored_trials_refine_the_model(tmp_path):
+def test_stored_trials_refine_the_model(tmp_path, hasty):
     selector = Biased().selector(store=tmp_path, model="none", timing="fixed,runs=1")
     for problem in layers(30, 2):
         selector.tune(problem, mode="full")
