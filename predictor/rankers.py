@@ -62,8 +62,17 @@ class Rankers:
         own = self._own.get(variant)
         return list(dict.fromkeys([*offered, *own])) if own else offered
 
-    def ranker_of(self, problem: Problem) -> Ranker | ConvRanker:
-        return self.ranker(problem) if isinstance(problem, Gemm) else self._conv_ranker(problem)
+    def ranker_of(self, problem: Problem, wanted: Candidate | None = None) -> Ranker | ConvRanker:
+        """A convolution's stored winner still runs when a later release no longer lists it."""
+        if isinstance(problem, Gemm):
+            return self.ranker(problem)
+        ranker = self._conv_ranker(problem)
+        if wanted is None or wanted in ranker.rows or wanted.family not in self.conv_families:
+            return ranker
+        from tilecast.predictor.conv_rankers import table_ranker
+
+        networks = networks_for(self.model, self._hardware)
+        return table_ranker(problem, [wanted], self._hardware, networks)
 
     @cached_property
     def conv_families(self) -> list[ConvFamily]:
@@ -76,7 +85,7 @@ class Rankers:
     def _conv_ranker(self) -> Callable[[Conv], ConvRanker]:
         from tilecast.predictor.conv_rankers import conv_rankers
 
-        # Always the default model's, so that a stored winner is offered under any other.
+        # Always the default model's, so that a full search means the same under any other.
         gemms = Rankers(self._hardware, shipped_model(self._hardware))
 
         def best_gemms(gemm: Gemm, count: int) -> list[Candidate]:

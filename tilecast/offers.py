@@ -174,7 +174,7 @@ class Offers:
             predicted_us = self._cost_us(problem, candidate)
             doubt = _OWN_UNCERTAINTY if predicted_us else None
             return Solution(candidate, problem, source, predicted_us, 0, time_us, doubt)
-        ranker: Any = self.rankers.ranker_of(problem)
+        ranker: Any = self.rankers.ranker_of(problem, candidate)
         row = ranker.rows[candidate]
         predicted_us, doubt = ranker.predict(problem, row)
         shared_bytes = ranker.shared_bytes[row]
@@ -183,7 +183,7 @@ class Offers:
     def offers(self, problem: Problem, candidate: Candidate) -> bool:
         if self._is_unmodelled(problem, candidate):
             return not candidate.why_not(problem, self.hardware)
-        ranker: Any = self.rankers.ranker_of(problem)
+        ranker: Any = self.rankers.ranker_of(problem, candidate)
         return candidate in ranker.rows and ranker.applies(problem, ranker.rows[candidate])
 
     def _is_unmodelled(self, problem: Problem, candidate: Candidate) -> bool:

@@ -106,6 +106,16 @@ def test_a_full_search_remembers_each_familys_best(tmp_path):
         assert "convolution" in missed.miss
 
 
+def test_a_stored_winner_outlives_a_narrower_choice_of_configurations(tmp_path, monkeypatch):
+    *_, rare = (s for s in Selector("h100").find_all_solutions(LAYER) if "conv_gemm" in s.kernel)
+    runtime = ScriptedRuntime(time=lambda each: 5.0 if each == rare.candidate else 9.0)
+    runtime.selector(store=tmp_path).tune(LAYER, mode="full")
+    monkeypatch.setattr(type(rare.candidate.family), "offered", 2)
+    later = runtime.selector(store=tmp_path)
+    assert rare.candidate not in {each.candidate for each in later.explain(LAYER)}
+    assert (later.tune(LAYER).source, later.tune(LAYER).winner.id) == ("stored", rare.id)
+
+
 def test_the_cut_off_goes_by_the_best_of_any_family():
     runtime = ScriptedRuntime(time=lambda each: 2e3 if "winograd" in each.kernel else 9e3)
     trials = attempted(runtime.selector(timing=Timing(cutoff=1.3)).tune(LAYER, mode="full"))
