@@ -11,6 +11,12 @@ from tilecast.kernels.sources.conv_addressing import divide, lay, offsets, withi
 
 
 @triton.jit
+def _steps(length: tl.tensor, block_k: tl.constexpr) -> tl.tensor:
+    """Never none. Given a way round the loop, ptxas may make each multiply wait for the last."""
+    return tl.maximum(tl.cdiv(length, block_k), 1)
+
+
+@triton.jit
 def _phase_taps(
     phase: tl.tensor, padding: tl.tensor, stride: tl.tensor, dilation: tl.tensor,
     taps: tl.tensor, period: tl.tensor, inverse: tl.tensor,
@@ -88,7 +94,7 @@ def convolve(
     start = tl.program_id(1) * split_length
     end = tl.minimum(start + split_length, count_h * count_w * channels)
     total = tl.zeros((block_m, block_n), tl.float32)
-    for step in range(tl.cdiv(end - start, block_k)):
+    for step in range(_steps(end - start, block_k)):
         depths = start + step * block_k + tl.arange(0, block_k)
         present = lay(rows < m, not a_last) & lay(depths < end, a_last)
         if pointwise:
@@ -174,7 +180,7 @@ def correlate(
     start = tl.program_id(1) * split_length
     length = tl.minimum(split_length, k - start)
     total = tl.zeros((block_m, block_n), tl.float32)
-    for step in range(tl.cdiv(length, block_k)):
+    for step in range(_steps(length, block_k)):
         depths = start + step * block_k + tl.arange(0, block_k)
         image, pixel = divide(depths, pixels, by_pixels, pixel_vector)
         y_depths = depths * y_pixel if y_last else image * y_image + pixel

@@ -1,6 +1,7 @@
 """The implicit GEMM: right in the interpreter, and compiled for real."""
 
 import random
+import subprocess
 
 import pytest
 
@@ -123,3 +124,17 @@ def test_it_compiles_within_its_estimate(python, tmp_path):
         estimates.append(product(family, config, problem, hardware).tiling.shared_bytes[0])
     for binary, estimate in zip(compiled(python, tmp_path, jobs), estimates, strict=True):
         assert binary["shared_bytes"] <= estimate and binary["spills"] == 0
+
+
+def test_a_steps_multiplies_overlap_and_its_loads_are_wide(python, tmp_path):
+    triton = pytest.importorskip("triton")
+    config = SMALL | {"block_m": 128, "block_n": 256, "block_k": 64, "num_warps": 8}
+    config |= {"num_stages": 3, "split_k": 1, "repack": 0}
+    (launch,) = ImplicitGemm("forward").launches(
+        config, layer(256, 14, 256, 3, layout="NHWC"), H100
+    )
+    compiled(python, tmp_path, [(launch.kernel, H100)])
+    command = [triton.knobs.nvidia.cuobjdump.path, "-sass", *tmp_path.rglob("*.cubin")]
+    code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert (code.count("HGMMA"), code.count("WARPGROUP.ARRIVE")) == (4, 1)
+    assert code.count("LDGSTS") == code.count("LDGSTS.E.BYPASS.128") > 0
