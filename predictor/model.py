@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tilecast.kernels.foreign import Value
     from tilecast.predictor.foreign_features import Encoding
     from tilecast.predictor.library_model import Taste
+    from tilecast.predictor.solver_model import SolverModel
 
 
 class Failure(NamedTuple):
@@ -31,9 +32,9 @@ class Failure(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """Immutable. With no networks and no taste, it is the analytical model."""
+    """Immutable. With no networks, taste or solvers, it is the analytical model."""
 
-    # The name of the description that it was trained for.
+    # The name of the description that it was trained for. With `solvers`, the architecture.
     hardware: str = ""
     provenance: Provenance = field(default_factory=Provenance)
     # For a GEMM, corrections: those of one kind add up. For another kernel, order and level.
@@ -51,16 +52,19 @@ class Model:
     failures: tuple[Failure, ...] = ()
     # For a Tensile library, in place of all the above.
     taste: Taste | None = None
+    # Likewise, for a MIOpen find-db.
+    solvers: SolverModel | None = None
 
     @cached_property
     def id(self) -> str:
         """`analytical`, or the hardware's name and a digest of the weights."""
-        if not (self.networks or self.taste):
+        if not (self.networks or self.taste or self.solvers):
             return "analytical"
         import hashlib
 
         arrays = [array for each in self.networks for array in (*each.weights, *each.biases)]
         arrays += [self.taste.parameters] if self.taste else []
+        arrays += self.solvers.forests.joined if self.solvers else []
         digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
         return f"{self.hardware or 'model'}-{digest[:10]}"
 

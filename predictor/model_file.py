@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from tilecast.hardware_models.errors import InvalidInputError
-from tilecast.hardware_models.paths import user_path, write_atomically
+from tilecast.hardware_models.paths import PathLike, user_path, write_atomically
 from tilecast.kernels.catalogue import has_counts
 from tilecast.predictor import conv_features
 from tilecast.predictor.correction import MOST_MEMBERS, MOST_NETWORKS, WIDTHS
@@ -28,7 +28,8 @@ from tilecast.predictor.provenance import Provenance
 FORMAT = "tilecast-model"
 FORMAT_VERSION = 2
 
-_LIBRARY_FORMAT, _LIBRARY_VERSION = "tilecast-library-model", 1
+_LIBRARY_FORMAT, _SOLVER_FORMAT = "tilecast-library-model", "tilecast-solver-model"
+_VERSIONS = {FORMAT: FORMAT_VERSION, _LIBRARY_FORMAT: 1, _SOLVER_FORMAT: 1}
 _LARGEST_BYTES = 256 << 20
 # Far beyond any fitted value, and small enough that no sum overflows.
 _LARGEST_NUMBER = 1e9
@@ -38,11 +39,11 @@ def save_model(model: Model, path: str | os.PathLike[str]) -> None:
     if model.taste:
         from tilecast.predictor import library_file
 
-        own, parts = library_file.packed(model.taste)
-        own |= {"format": _LIBRARY_FORMAT, "format_version": _LIBRARY_VERSION}
-        return _write(
-            {"header": _text(json.dumps(own | {"hardware": model.hardware})), **parts}, path
-        )
+        return _write_as(_LIBRARY_FORMAT, model, *library_file.packed(model.taste), path)
+    if model.solvers:
+        from tilecast.predictor import solver_file
+
+        return _write_as(_SOLVER_FORMAT, model, *solver_file.packed(model.solvers), path)
     header = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -74,6 +75,13 @@ def save_model(model: Model, path: str | os.PathLike[str]) -> None:
         "problems": np.array([p for n in model.networks for p in n.problems.tolist()], "<i8"),
     }
     return _write(arrays, path)
+
+
+def _write_as(
+    name: str, model: Model, header: dict[str, Any], arrays: dict[str, Any], path: PathLike
+) -> None:
+    header |= {"format": name, "format_version": _VERSIONS[name], "hardware": model.hardware}
+    _write({"header": _text(json.dumps(header)), **arrays}, path)
 
 
 def _write(arrays: dict[str, Any], path: str | os.PathLike[str]) -> None:
@@ -128,8 +136,8 @@ def _arrays(file: Any) -> dict[str, Any]:
 
 def _model(path: Path, arrays: dict[str, Any]) -> Model:
     header = json.loads(arrays["header"].tobytes())
-    _require(header["format"] in (FORMAT, _LIBRARY_FORMAT), "it has another format's name")
-    newest = FORMAT_VERSION if header["format"] == FORMAT else _LIBRARY_VERSION
+    _require(header["format"] in _VERSIONS, "it has another format's name")
+    newest = _VERSIONS[header["format"]]
     if (version := header["format_version"]) not in range(1, newest + 1):
         raise _NewerFormat(
             f"{path} has format {version!r} and this tilecast reads {newest}; upgrade tilecast"
@@ -138,6 +146,10 @@ def _model(path: Path, arrays: dict[str, Any]) -> Model:
         from tilecast.predictor import library_file
 
         return Model(str(header["hardware"]), taste=library_file.unpacked(header, arrays))
+    if header["format"] == _SOLVER_FORMAT:
+        from tilecast.predictor import solver_file
+
+        return Model(str(header["hardware"]), solvers=solver_file.unpacked(header, arrays))
     model = Model(
         hardware=str(header["hardware"]),
         provenance=Provenance(*(str(header[name]) for name in Provenance._fields)),

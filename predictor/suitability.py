@@ -20,19 +20,47 @@ ModelChoice = PathLike | Model | None
 SHIPPED_FOLDER = Path(descriptions.__file__).parent / "fitted"
 # Each GPU that has a model, and the sibling that lends it the kinds that it was not trained on.
 _SHIPPED = {"h100": None, "h200": "h100"}
+# Those that have a model of MIOpen's solvers.
+SOLVER_ARCHITECTURES = ("gfx90a", "gfx942")
 # Of the analytical model's uncertainty, what returns when a model is used on another device.
 # Set on the H200.
 _BORROWED_SHARE = 0.15
+_ONLY_SOLVERS = (
+    "is of MIOpen's solvers, which tilecast ranks but does not run; "
+    "use it with `rank` or a find-db, or give another model"
+)
 
 
-def given_model(choice: PathLike | Model) -> Model:
+def given_model(choice: PathLike | Model, architecture: str | None = None) -> Model:
+    """`architecture` picks the model that "miopen" stands for. None: solvers are of no use here."""
     if isinstance(choice, Model):
         return choice
     if isinstance(choice, str) and choice.strip().lower() == "none":
         return ANALYTICAL
+    if means_miopen(choice):
+        return _shipped_solvers(architecture)
     from tilecast.predictor.model_file import load_model
 
     return load_model(user_path(choice, "the model"))
+
+
+def means_miopen(choice: ModelChoice) -> bool:
+    return isinstance(choice, str) and choice.strip().lower() == "miopen"
+
+
+@cache
+def _shipped_solvers(architecture: str | None) -> Model:
+    from tilecast.predictor.model_file import load_model
+
+    if architecture is None:
+        raise InvalidInputError(f"the model miopen {_ONLY_SOLVERS}")
+    if architecture not in SOLVER_ARCHITECTURES:
+        fault = f"and not {architecture}" if architecture else "so give --hardware"
+        raise InvalidInputError(
+            f"models of MIOpen's solvers are shipped for {' and '.join(SOLVER_ARCHITECTURES)}, "
+            f"{fault}; or train one on a find-db, and give it as --model"
+        )
+    return load_model(SHIPPED_FOLDER / f"miopen_{architecture}.npz")
 
 
 def chosen_model(choice: ModelChoice, hardware: Hardware | None) -> Model:
@@ -51,6 +79,8 @@ def without_library(model: Model) -> Model:
             f"the model {model.id} is of a Tensile library, and ranks only a library's solutions; "
             "give it a logic file, or another model"
         )
+    if model.solvers:
+        raise InvalidInputError(f"the model {model.id} {_ONLY_SOLVERS}")
     return model
 
 

@@ -17,11 +17,13 @@ def explain(problem: Problem, offers: Offers, scope: Scope | None) -> list[Expla
     # A library's candidates are described by its own arrays, and ours by the ranker's.
     cost: Any
     if isinstance(offers, LibraryOffers):
-        assert isinstance(problem, Gemm)
+        problem = offers.gemm(problem)
         library, candidates = offers.library, offers.candidates()
         rows = {} if offers.why_nothing(problem) else {c: row for row, c in enumerate(candidates)}
         conditions = library.conditions(problem) if rows else []
         cost = offers.ranker.physics.cost(problem) if rows and offers.ranker else None
+    elif offers.model.solvers:
+        candidates, rows, conditions, cost = offers.candidates(), {}, [], None
     else:
         ranker: Any = offers.rankers.ranker_of(problem)
         unranked = (*offers.unmodelled(problem), *_absent(problem, offers))

@@ -12,6 +12,7 @@ from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.gemm import Gemm
 from tilecast.kernels.library import Library, size_of
+from tilecast.kernels.operands import Problem
 from tilecast.offers import Choice, Offers
 from tilecast.predictor.library_model import LibraryRanker, Taste
 from tilecast.predictor.model import ANALYTICAL, Model
@@ -32,11 +33,22 @@ class LibraryOffers(Offers):
     def candidates(self) -> Sequence[Candidate]:
         return self.library.candidates
 
-    def why_nothing(self, problem: Gemm) -> str | None:
+    def gemm(self, problem: Problem) -> Gemm:
+        if not isinstance(problem, Gemm):
+            raise InvalidInputError(
+                "a Tensile library's solutions take no convolution; give a GEMM, or rank "
+                "MIOpen's solvers with the model miopen"
+            )
+        return problem
+
+    def why_nothing(self, problem: Problem) -> str | None:
+        problem = self.gemm(problem)
         return self.library.why_no_match(problem) if self.ranker else "the library is empty"
 
-    def ranked(self, problem: Gemm, k: int = sys.maxsize, unranked: bool = True) -> list[Solution]:
-        library = self.library
+    def ranked(
+        self, problem: Problem, k: int = sys.maxsize, unranked: bool = True
+    ) -> list[Solution]:
+        library, problem = self.library, self.gemm(problem)
         if self.ranker is None or library.why_no_match(problem):
             return []
         rows, times = self.ranker.ranked(problem)
@@ -74,7 +86,7 @@ def hardware_for(library: Library, hardware: Hardware | None) -> Hardware:
 
 
 def taste_for(library: Library, model: Model) -> Taste | None:
-    if model.networks:
+    if model.networks or model.solvers:
         raise InvalidInputError(
             f"the model {model.id} is not of a library; train one on a logic file"
         )

@@ -41,7 +41,8 @@ class Selector(Lookup):
     units, 0 for all. `candidates` takes the place of the catalogue, and `families` adds the
     user's own kernels to it. `model` is a file, a `Model`, "none" for the analytical model, or
     None for the shipped one. With a Tensile logic file as its `library`, it ranks that file's
-    solutions. To tune and run, use `for_device`.
+    solutions. With a model of a find-db, or "miopen" for the shipped one, it ranks MIOpen's
+    solvers. To tune and run, use `for_device`.
     """
 
     def __init__(
@@ -61,12 +62,18 @@ class Selector(Lookup):
             from tilecast.filters import Scope
 
             standing = Scope.standing(filters)
-        model = None if model is None else given_model(model)
+        model = None if model is None else given_model(model, whole.architecture)
         own = model.taste.library if model and model.taste else None
         if (source := own if library is None else library) is not None:
             if candidates is not None or families:
                 raise InvalidInputError("a library has its own solutions; narrow them with filters")
             offers = _library_offers(source, device, model or given_model("none"))
+        elif model and model.solvers:
+            from tilecast.solver_offers import SolverOffers
+
+            if candidates is not None or families:
+                raise InvalidInputError("a model of MIOpen has its own solvers; use filters")
+            offers = SolverOffers(device, model)
         else:
             pinned, naive_last = chosen_model(model, whole), filters is None or filters.naive_last
             offers = Offers(
@@ -179,7 +186,7 @@ class Selector(Lookup):
         problem, scope, k = self._settled(problem), self._scope(only, workspace_limit), checked_k(k)
         if type(self._offers) is not Offers:
             raise InvalidInputError(
-                "a library's solutions are built by Tensile, and only ranked here"
+                "Tensile's solutions and MIOpen's solvers are only ranked here, and not built"
             )
         compiler = self._tuner.runtime if self._tuner else offline_compiler(self.hardware)
         with self._device_lock:

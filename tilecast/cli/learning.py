@@ -17,7 +17,9 @@ from tilecast.hardware_models.paths import user_path
 from tilecast.kernels.operands import Problem
 
 _DEFAULT_SHAPES = 200
-_TABLE_HELP = "Measurement tables, Kernel Tuner cache files, or one Tensile logic file."
+_TABLE_HELP = (
+    "Measurement tables, Kernel Tuner cache files, MIOpen find-dbs, or one Tensile logic file."
+)
 
 TableHardware = Annotated[
     str | None, typer.Option(help="Where the times are from: a GPU's name, cpu, or a TOML file.")
@@ -192,6 +194,7 @@ def evaluate(
 ) -> None:
     """Score a model on problems that it never saw, beside simple baselines."""
     from tilecast.predictor.library_evaluation import LibraryEvaluation
+    from tilecast.predictor.solver_evaluation import SolverEvaluation
 
     with working("Evaluating"):
         evaluation = tilecast.evaluate(
@@ -205,5 +208,7 @@ def evaluate(
         )
     if isinstance(evaluation, LibraryEvaluation):
         return emit(asdict(evaluation), learning_text.library_evaluation, as_json)
+    if isinstance(evaluation, SolverEvaluation):
+        return emit(asdict(evaluation), learning_text.solver_evaluation, as_json)
     document = documents.evaluation(evaluation, report)
     return emit(document, lambda _: learning_text.evaluation(evaluation, report), as_json)

@@ -85,6 +85,21 @@ def library_evaluation(document: Document) -> str:
     return f"{heading}: {document['method']}.\n\n{_aligned([header, *rows])}"
 
 
+def solver_evaluation(document: Document) -> str:
+    efficiency, unlisted = document["efficiency"], document["unlisted_first"]
+    rows = [["ranking", *(f"at {k}" for k in efficiency["model"]), "first pick unlisted"]]
+    for name, each in efficiency.items():
+        share = f"{unlisted[name]:.1%}" if name in unlisted else ""
+        rows.append([name, *(f"{score:.3f}" for score in each.values()), share])
+    heading = f"{document['model'] or 'New models'} on {document['problems']:,} convolutions"
+    legend = (
+        "Efficiency at k is the best time over the best among the first k picks that a record "
+        "lists: a geometric mean. Only the first row is told which those are. Its first pick's "
+        f"time is off by a median of {document['time_error']:.0%}."
+    )
+    return f"{heading}: {document['method']}.\n\n{_aligned(rows)}\n\n{textwrap.fill(legend, 100)}"
+
+
 def _aligned(rows: list[list[str]]) -> str:
     alignment = ["left", *["right"] * (len(rows[0]) - 1)]
     return tabulate(rows[1:], rows[0], disable_numparse=True, colalign=alignment)

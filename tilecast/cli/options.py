@@ -46,7 +46,10 @@ Override = Annotated[
 Cus = Annotated[int, typer.Option(help="How many compute units can be used; 0 means all.")]
 ModelFile = Annotated[
     str | None,
-    typer.Option(metavar="FILE|none", help="A trained model, or none for the analytical one."),
+    typer.Option(
+        metavar="FILE|none|miopen",
+        help="A trained model, none for the analytical one, or miopen for MIOpen's solvers.",
+    ),
 ]
 StoreFolder = Annotated[
     str | None, typer.Option("--store", metavar="DIR", help="Default: TILECAST_STORE, or yours.")

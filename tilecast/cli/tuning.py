@@ -13,9 +13,9 @@ from tilecast import Hardware, InvalidInputError, Selector, TuningError
 from tilecast.cli import documents, engine, options, text
 from tilecast.cli.options import AsJson, ModelFile, named_or_present
 from tilecast.cli.output import emit, working
-from tilecast.cli.problems import problem_from
+from tilecast.cli.problems import is_conv, problem_from
 from tilecast.predictor.correction import SHORTLIST
-from tilecast.predictor.suitability import given_model
+from tilecast.predictor.suitability import given_model, means_miopen
 
 
 def rank(
@@ -48,7 +48,8 @@ def rank(
     as_json: AsJson = False,
 ) -> None:
     """Rank the kernels for a problem, with no device."""
-    chosen = None if model is None else given_model(model)
+    # Which model miopen stands for depends on the hardware, so the selector loads that one.
+    chosen = None if model is None or means_miopen(model) else given_model(model)
     loaded = chosen.taste.library if chosen and chosen.taste else None
     if library is not None:
         loaded = tilecast.load_library(library)
@@ -57,7 +58,12 @@ def rank(
         from tilecast.library_offers import hardware_for
 
         device = hardware or hardware_for(loaded, None)
-        loaded, layout = loaded if exact else loaded.without_winners(), layout or loaded.layout
+        loaded = loaded if exact else loaded.without_winners()
+        layout = layout or (None if is_conv(shape) else loaded.layout)
+    elif chosen and chosen.solvers:
+        from tilecast.solver_offers import described_for
+
+        device = hardware or described_for(chosen)
     problem = problem_from(
         shape, context.args, dtype, layout, direction, batch=batch, alpha=alpha, beta=beta
     )
@@ -66,7 +72,7 @@ def rank(
             device or named_or_present(None),
             library=loaded,
             cus=cus,
-            model=chosen,
+            model=chosen or model,
             families=engine.families(family),
             filters=engine.filters(
                 exclude=exclude,

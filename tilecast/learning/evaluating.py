@@ -8,6 +8,7 @@ from tilecast.files.tables import read_tables
 from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.hardware_models.paths import PathLike, write_atomically
+from tilecast.learning.find_dbs import evaluate_find_db, find_db_among
 from tilecast.learning.inputs import (
     Names,
     Tables,
@@ -22,6 +23,7 @@ from tilecast.predictor.evaluation import Evaluation, Outcome, model_outcomes, s
 from tilecast.predictor.library_evaluation import LibraryEvaluation
 from tilecast.predictor.measurements import Measurements, Problem, fingerprint, folds_of
 from tilecast.predictor.model import ANALYTICAL, Model
+from tilecast.predictor.solver_evaluation import SolverEvaluation
 from tilecast.predictor.suitability import ModelChoice, chosen_model
 
 _DEFAULT_FOLDS = 4
@@ -36,7 +38,7 @@ def evaluate(
     ignore: Names = None,
     folds: int | None = None,
     report: PathLike | None = None,
-) -> Evaluation | LibraryEvaluation:
+) -> Evaluation | LibraryEvaluation | SolverEvaluation:
     """Scores the model on those of the table's problems that it was not trained on.
 
     If there are none, or no model knows the kernel, or `folds` is given, it cross-validates:
@@ -49,6 +51,8 @@ def evaluate(
     if folds and model is not None:
         raise InvalidInputError("--folds trains a new model for each fold; leave out --model")
     page = None if report is None else checked_output(report, [*paths, model])
+    if database := find_db_among(paths, device, problem=problem, ignore=ignore, report=report):
+        return evaluate_find_db(database, model, folds)
     if page:
         from tilecast.learning.report import report_html
     if library := library_among(paths, problem=problem, ignore=ignore, report=report):

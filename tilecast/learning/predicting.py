@@ -6,7 +6,7 @@ import csv
 import gzip
 import io
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.hardware_models.paths import PathLike, user_path, write_atomically
 from tilecast.kernels.candidate import Candidate
-from tilecast.kernels.library import Library
+from tilecast.learning.find_dbs import find_db_among, model_for, predicted_solvers
 from tilecast.learning.inputs import (
     checked_output,
     optional_hardware,
@@ -63,8 +63,14 @@ def predict(
     """
     path, device = user_path(table, "the table"), optional_hardware(hardware)
     target = None if output is None else checked_output(output, [path, model])
+    if database := find_db_among([path], device):
+        ranker = model_for(database, model)
+        ranked = predicted_solvers(database, ranker)
+        return _gathered(["key", "solver"], ranked, ranker, len(database.lines), target)
     if library := library_among([path]):
-        return _predict_library(library, device, given_model(model or "none"), target)
+        ranker, header = given_model(model or "none"), ["m", "n", "batch", "k", "solution"]
+        solutions = predicted_rows(library, device, ranker)
+        return _gathered(header, solutions, ranker, len(library.winners), target)
     ranker = chosen_model(model, device)
     schema = schema_for(device, None, None, ranker)
     columns = (*(schema.problem or ("m", "n", "k", CONV_COLUMN)), "time_us")
@@ -100,20 +106,25 @@ def predict(
     return predictions
 
 
-def _predict_library(
-    library: Library, hardware: Hardware | None, model: Model, target: Path | None
+def _gathered(
+    header: Sequence[str],
+    rows: Iterable[tuple[Sequence[object], float | None, int | None]],
+    model: Model,
+    problems: int,
+    target: Path | None,
 ) -> Predictions:
+    """For a file that is no table, and whose rows are therefore ours to lay out."""
     text, times, ranks = io.StringIO(), [], []
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["m", "n", "batch", "k", "solution", *PREDICTION_COLUMNS])
-    for cells, time_us, rank in predicted_rows(library, hardware, model):
+    writer.writerow([*header, *PREDICTION_COLUMNS])
+    for cells, time_us, rank in rows:
         times.append(time_us)
         ranks.append(rank)
         if target:
             writer.writerow([*cells, time_us and f"{time_us:.9g}", rank])
     if target:
         _save(target, text)
-    return Predictions(model.id, len(library.winners), times, [None] * len(times), ranks)
+    return Predictions(model.id, problems, times, [None] * len(times), ranks)
 
 
 def _write(path: Path, sheet: Sheet, schema: Schema, predictions: Predictions) -> None:

@@ -10,6 +10,7 @@ from tilecast.files.tables import read_tables
 from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.hardware_models.paths import PathLike, user_path
+from tilecast.learning.find_dbs import find_db_among, train_find_db
 from tilecast.learning.inputs import (
     Names,
     Tables,
@@ -61,7 +62,8 @@ def train(
     Tables train a correction of the analytical model, or of `model`. With `problem`, which
     names the problem's columns, they may be of any kernel. A `store` alone is refined as
     `Selector.refine` does it. With both, the store's trials join the tables. A Tensile logic file
-    trains a model of its solutions, from its winners alone.
+    trains a model of its solutions, from its winners alone. MIOpen find-dbs train one of
+    their solvers.
     """
     device, paths = optional_hardware(hardware), table_paths(tables)
     if not isinstance(seed, int) or not 0 <= seed < 2**32:
@@ -70,7 +72,12 @@ def train(
         raise InvalidInputError("there is nothing to train on; give a table, or --store")
     if store is not None and problem is not None:
         raise InvalidInputError("a store holds tilecast's own kernels; leave out --problem")
-    if library := library_among(paths, problem=problem, ignore=ignore, store=store, model=model):
+    unsuited = {"problem": problem, "ignore": ignore, "store": store, "model": model}
+    if database := find_db_among(paths, device, **unsuited):
+        fitted, records = train_find_db(database, seed)
+        timeless = sum(len(line.solvers) - len(line.entries) for line in database.lines)
+        return Training(fitted, len(records), sum(len(e.entries) for e in records), timeless)
+    if library := library_among(paths, **unsuited):
         count = len(library.winners)
         return Training(train_library(library, device, seed), count, count, 0)
     base = None if model is None else chosen_model(model, device)

@@ -1,0 +1,140 @@
+"""Boosted trees as plain arrays, over features that are cut into at most 256 bins."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+LEAF = 255
+EDGES = 254
+# A leaf holds a whole number of these. Finer ones rank no better, and compress worse.
+LEAF_UNIT = 2.0**-10
+_ROWS_AT_ONCE = 1024
+
+
+class Forest(NamedTuple):
+    """A sum of trees. Each lists its nodes breadth first, so that no links need be stored."""
+
+    # The nodes of each tree.
+    sizes: Array
+    # For each node, the feature that it tests, or `LEAF`.
+    features: Array
+    # For each split, the highest bin that goes left.
+    thresholds: Array
+    leaves: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Forests:
+    """Many, end to end, and walked together because numpy's cost is by the call."""
+
+    joined: Forest
+    # The trees of each forest.
+    counts: Array
+
+    @classmethod
+    def of(cls, forests: Sequence[Forest]) -> Forests:
+        joined = Forest(*map(np.concatenate, zip(*forests, strict=True)))
+        return cls(joined, np.array([len(forest.sizes) for forest in forests], np.int32))
+
+    def predict(self, bins: Array, which: Sequence[int]) -> Array:
+        """A row for each row of `bins`, and a column for each of the forests `which`."""
+        roots, left, feature, threshold, value = self._nodes
+        ends = self.counts.cumsum()
+        start = np.concatenate([roots[ends[at] - self.counts[at] : ends[at]] for at in which])
+        firsts = np.cumsum([0, *self.counts[list(which)]])[:-1]
+        found = np.empty((len(bins), len(which)))
+        for first in range(0, len(bins), _ROWS_AT_ONCE):
+            part = bins[first : first + _ROWS_AT_ONCE]
+            cells, node = part.ravel(), np.tile(start, len(part))
+            going = np.flatnonzero(left[node])
+            at, row = node[going], going // len(start) * part.shape[1]
+            while len(going):
+                at = node[going] = left[at] + (cells[row + feature[at]] > threshold[at])
+                inner = np.flatnonzero(left[at])
+                going, at, row = going[inner], at[inner], row[inner]
+            sums = np.add.reduceat(value[node].reshape(len(part), -1), firsts, axis=1)
+            found[first : first + len(part)] = LEAF_UNIT * sums
+        return found
+
+    def is_sound(self, feature_count: int) -> bool:
+        """Whether every walk stays in its own tree, and ends."""
+        sizes, features, thresholds, leaves = self.joined
+        splits = np.flatnonzero(features != LEAF)
+        if not (
+            min(sizes.min(), self.counts.min()) > 0
+            and (self.counts.sum(), sizes.sum()) == (len(sizes), len(features))
+            and (len(thresholds), len(leaves)) == (len(splits), len(splits) + len(sizes))
+            and (features[splits] < feature_count).all()
+        ):
+            return False
+        left, ends = self._nodes[1][splits], np.repeat(sizes.cumsum(), sizes)[splits]
+        return bool(((splits < left) & (left + 1 < ends)).all())
+
+    @cached_property
+    def _nodes(self) -> tuple[Array, Array, Array, Array, Array]:
+        """The roots, and by node: the left child (0 for a leaf), feature, threshold and value."""
+        sizes, features, thresholds, leaves = self.joined
+        splits, tree = features != LEAF, np.repeat(np.arange(len(sizes)), sizes)
+        # Each earlier split has put two nodes before these children, and each root one.
+        left = np.where(splits, 2 * splits.cumsum() + tree - 1, 0)
+        threshold, value = np.zeros(len(features), np.uint8), np.zeros(len(features), np.int64)
+        threshold[splits], value[~splits] = thresholds, leaves
+        return sizes.cumsum() - sizes, left, features, threshold, value
+
+
+def edges_of(features: Array) -> Array:
+    """For each feature, `EDGES` cuts between its values, padded with infinity."""
+    edges = np.full((features.shape[1], EDGES), np.inf, np.float32)
+    for row, column in zip(edges, features.T, strict=True):
+        # Rounded, so that no cut is close enough to a value for a logarithm's last bit to matter.
+        ordered = np.sort(column.round(3))
+        values = np.unique(ordered)
+        below = np.arange(len(values) - 1)
+        if len(below) > EDGES:
+            quantiles = ordered[np.arange(EDGES) * len(ordered) // EDGES]
+            below = np.intersect1d(below, np.searchsorted(values, quantiles))
+        row[: len(below)] = (values[below] + values[below + 1]) / 2
+    return edges
+
+
+def binned(features: Array, edges: Array) -> Array:
+    columns = [row.searchsorted(column) for row, column in zip(edges, features.T, strict=True)]
+    return np.array(columns).T.astype(np.uint8, order="C")
+
+
+def constant(value: float) -> Forest:
+    leaves = _in_units(np.array([value]))
+    return Forest(np.ones(1, np.int32), np.full(1, LEAF, np.uint8), np.zeros(0, np.uint8), leaves)
+
+
+def exported(fitted: Any) -> Forest:
+    """Of a scikit-learn HistGradientBoosting model that was fitted to bins."""
+    # scikit-learn has no public way to these trees, so a test holds the two together.
+    trees = [constant(float(fitted._baseline_prediction.item()))]
+    for (predictor,) in fitted._predictors:
+        nodes, order = predictor.nodes, [0]
+        children = nodes[["is_leaf", "left", "right"]].tolist()
+        for at in order:
+            order += () if children[at][0] else children[at][1:]
+        nodes = nodes[order]
+        leaf = nodes["is_leaf"].astype(bool)
+        trees.append(
+            Forest(
+                np.array([len(nodes)], np.int32),
+                np.where(leaf, LEAF, nodes["feature_idx"]).astype(np.uint8),
+                nodes["num_threshold"][~leaf].astype(np.uint8),
+                _in_units(nodes["value"][leaf]),
+            )
+        )
+    return Forests.of(trees).joined
+
+
+def _in_units(values: Array) -> Array:
+    return np.rint(values / LEAF_UNIT).clip(-(2**15), 2**15 - 1).astype(np.int16)

@@ -1,0 +1,107 @@
+"""What the solver model knows of a convolution. Every function takes many at once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilecast.kernels.conv.problem import CONV_DTYPES, DIRECTIONS, Conv
+
+Array = NDArray[Any]
+# A solver is offered only where training saw it with each of these that the problem has.
+TRAITS = (
+    *("2-D", "3-D", "NCHW", "NHWC", *CONV_DTYPES),
+    *("one group", "several groups", "stride 1", "a stride above 1", "no dilation", "dilation"),
+    *("no padding", "padding", "a 1x1 filter", "a filter above 1x1"),
+)
+FEATURE_COUNT, BUFFER_COUNT = 59, 5
+# A rough GPU, to give times a scale that still holds far from the training data.
+_FLOPS_PER_US, _BYTES_PER_US, _LAUNCH_US = 4e7, 1e6, 10.0
+
+
+class Geometry:
+    """Columns with a row for each plain convolution. A 2-D one has a depth of 1."""
+
+    def __init__(self, convs: Sequence[Conv]) -> None:
+        table = np.array([_row(conv) for conv in convs], np.float64).reshape(-1, 23)
+        self.n, self.c, self.k, self.groups, self.rank = table.T[:5]
+        self.direction, self.dtype, self.channels_last = table.T[5:8].astype(np.intp)
+        self.size, self.taps, self.stride, self.padding, self.dilation = table.T[8:].reshape(
+            5, 3, len(convs)
+        )
+        span = self.dilation * (self.taps - 1) + 1
+        self.out = (self.size + 2 * self.padding - span) // self.stride + 1
+        self.pixels, self.out_pixels = self.size.prod(0), self.out.prod(0)
+        self.area = self.taps.prod(0)
+        self.element_bytes = np.where(self.dtype == CONV_DTYPES.index("fp32"), 4, 2)
+        self.x, self.y = self.n * self.c * self.pixels, self.n * self.k * self.out_pixels
+        self.w = self.k * self.c / self.groups * self.area
+        self.flops = 2 * self.w * self.n * self.out_pixels
+        self.bytes = (self.x + self.w + self.y) * self.element_bytes
+        self.rough_us = _LAUNCH_US + self.flops / _FLOPS_PER_US + self.bytes / _BYTES_PER_US
+
+    def traits(self) -> Array:
+        """For each row, whether it has each of `TRAITS`."""
+        columns = [self.rank == 2, self.rank == 3, self.channels_last == 0, self.channels_last == 1]
+        columns += [self.dtype == place for place in range(len(CONV_DTYPES))]
+        for has in (
+            self.groups > 1,
+            self.stride.max(0) > 1,
+            self.dilation.max(0) > 1,
+            self.padding.max(0) > 0,
+            self.area > 1,
+        ):
+            columns += [~has, has]
+        return np.array(columns).T
+
+    def buffers(self) -> Array:
+        """The bytes that workspaces tend to be a multiple of: copies of tensors, and im2col's."""
+        unfolded = self.c * self.area * self.out_pixels
+        counts = (self.x + self.w + self.y, self.x + self.y, unfolded, self.w, self.w * self.n)
+        return (np.array(counts) * self.element_bytes).T
+
+    def places(self) -> Array:
+        """Points whose distance tells how alike two convolutions are. Kind outweighs size."""
+        sizes = (self.n, self.c, self.k, self.groups, *self.size, *self.taps, *self.stride)
+        kinds = (10 * self.direction, self.dtype, self.channels_last, self.rank)
+        parts = (np.log2(sizes), np.log2(self.dilation), self.padding > 0, 100 * np.array(kinds))
+        return np.concatenate(parts).T
+
+    def features(self) -> Array:
+        """Their order and meaning are part of the model file's format."""
+        c, k, images = self.c / self.groups, self.k / self.groups, self.n * self.out_pixels
+        # The convolution as one group's GEMM.
+        rows = np.choose(self.direction, (k, c, k))
+        columns = np.choose(self.direction, (images, self.n * self.pixels, c * self.area))
+        depth = np.choose(self.direction, (c * self.area, k * self.area, images))
+        # Winograd works on whole tiles of the output, and of the filter.
+        tiled = [(np.ceil(self.out[1:] / side) * side).prod(0) / self.out_pixels for side in (2, 3)]
+        positive = (
+            *(self.n, self.c, self.k, self.groups, c, k, c / k, *self.size, *self.out[1:]),
+            *(*self.taps, *self.stride[1:], self.stride.prod(0), self.dilation.prod(0)),
+            *(self.pixels, self.out_pixels, self.area, images, self.x, self.y, self.w, c * k),
+            *(self.flops, self.bytes, self.flops / self.bytes, self.flops / self.n),
+            *(rows, columns, depth, rows * columns * self.groups, depth / (rows * columns)),
+            *(self.n / self.out_pixels, self.out_pixels / c, self.out_pixels / k, *tiled),
+            *(rows / (np.ceil(rows / side) * side) for side in (32, 128)),
+        )
+        # Kernels vectorise by powers of two, and many apply only to multiples of one.
+        aligned = (self.n, c, k, self.pixels, self.out_pixels, self.size[2], rows, columns, depth)
+        whole = np.array(aligned).clip(max=2**62).astype(np.int64)
+        plain = (self.rank, self.dtype, self.channels_last, self.dtype == 1, *self.padding[1:])
+        overhang = 2 * self.padding[2] + 1 - self.taps[2]
+        parts = (np.log2(positive), np.log2(np.minimum(whole & -whole, 256)), plain, [overhang])
+        return np.concatenate(parts).T.astype(np.float32, order="C")
+
+
+def _row(conv: Conv) -> tuple[int, ...]:
+    one, zero = ((1,), (0,)) if len(conv.size) == 2 else ((), ())
+    return (
+        *(conv.n, conv.c, conv.k, conv.groups, len(conv.size), DIRECTIONS.index(conv.direction)),
+        *(CONV_DTYPES.index(conv.dtype or ""), conv.layout == "NHWC"),
+        *(*one, *conv.size, *one, *conv.filter, *one, *conv.stride),
+        *(*zero, *conv.padding, *one, *conv.dilation),
+    )

@@ -1,0 +1,127 @@
+"""Ranking MIOpen's solvers: how far each trails the fastest, and whether it would be listed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from tilecast.kernels.conv.problem import DIRECTIONS, Conv
+from tilecast.predictor.forest import Array, Forests, binned
+from tilecast.predictor.solver_features import TRAITS, Geometry
+from tilecast.predictor.solver_records import as_stored
+
+# A solver's lag is ln(its time / the best time). The trees learn ln(1 + lag / this), so that they
+# spend their leaves on close races. Part of the model file's format.
+LAG_SCALE = 0.5
+# What a lookup adds to the lag for each unit of -ln(chance of being listed).
+_DOUBT_WEIGHT = 0.3
+# A solver is first only if it has this share of the likeliest one's chance, and is offered at all
+# only with the second.
+_SHARE_TO_LEAD, _SHARE_TO_OFFER = 0.5, 0.02
+_LARGEST_LOG = 40.0
+
+# Solvers with their predicted times, best first.
+Ranking = list[tuple[str, float]]
+
+
+class Forecast(NamedTuple):
+    """Of one convolution. The arrays have an entry for each of its direction's solvers."""
+
+    solvers: Sequence[str]
+    best_us: float
+    lags: Array
+    # Of being in the convolution's record. 0 where training never saw the like.
+    chances: Array
+
+    def offered(self) -> Ranking:
+        """For when nothing tells which solvers apply."""
+        if not (likeliest := self.chances.max(initial=0)):
+            return []
+        places = np.flatnonzero(self.chances >= _SHARE_TO_OFFER * likeliest)
+        costs = self.lags[places] - _DOUBT_WEIGHT * np.log(self.chances[places])
+        order = places[np.argsort(costs, kind="stable")].tolist()
+        first = next(at for at in order if self.chances[at] >= _SHARE_TO_LEAD * likeliest)
+        order.sort(key=lambda at: at != first)
+        # The time of one that was put back gives way, to keep the list in order.
+        times = self.best_us * np.exp(np.maximum.accumulate(self.lags[order].clip(0)))
+        return [(self.solvers[at], us) for at, us in zip(order, times.tolist(), strict=True)]
+
+    def among(self, listed: Sequence[str]) -> Ranking:
+        """Of solvers that are known to apply. Those that training never saw come last."""
+        lag_of = dict(zip(self.solvers, self.lags.tolist(), strict=True))
+        known = sorted((lag_of[name], name) for name in listed if name in lag_of)
+        slowest = known[-1][0] if known else 0.0
+        known += [(slowest, name) for name in sorted(listed) if name not in lag_of]
+        return [(name, self.best_us * float(np.exp(max(lag, 0)))) for lag, name in known]
+
+
+@dataclass(frozen=True, eq=False)
+class SolverModel:
+    """A row is one solver in one direction, as MIOpen stores it."""
+
+    names: tuple[str, ...]
+    # By row: its place in `DIRECTIONS`, and which of `TRAITS` it was seen with.
+    directions: Array
+    traits: Array
+    # By row and layout: the multiple of each of `Geometry.buffers` that its workspace is.
+    workspaces: Array
+    edges: Array
+    # Each direction's best time, then each row's lag, then each row's odds of being listed.
+    forests: Forests
+    # `layer_of` everything that it was trained on.
+    layers: Array
+
+    def forecast(self, conv: Conv) -> Forecast:
+        return next(self.forecasts([conv]))
+
+    def forecasts(self, convs: Sequence[Conv]) -> Iterator[Forecast]:
+        geometry = Geometry([as_stored(conv) for conv in convs])
+        bins, traits = binned(geometry.features(), self.edges), geometry.traits()
+        found: dict[int, Forecast] = {}
+        for direction in np.unique(geometry.direction).tolist():
+            places = np.flatnonzero(geometry.direction == direction)
+            rows = np.flatnonzero(self.directions == direction)
+            which = [direction, *(len(DIRECTIONS) + np.r_[rows, rows + len(self.names)])]
+            sums = self.forests.predict(bins[places], which).clip(-_LARGEST_LOG, _LARGEST_LOG)
+            level, lags, odds = np.split(sums, [1, 1 + len(rows)], axis=1)
+            best_us = geometry.rough_us[places] * np.exp(level[:, 0])
+            lags = np.minimum(LAG_SCALE * np.expm1(lags), _LARGEST_LOG)
+            chances = ~(traits[places] @ ~self.traits[rows].T) / (1 + np.exp(-odds))
+            names = [self.names[row] for row in rows]
+            for place, *parts in zip(places.tolist(), best_us.tolist(), lags, chances, strict=True):
+                found[place] = Forecast(names, *parts)
+        return (found[place] for place in range(len(convs)))
+
+    def could_list(self, conv: Conv) -> bool:
+        """Whether any solver was seen with all of its traits."""
+        geometry = Geometry([as_stored(conv)])
+        own = self.traits[self.directions == geometry.direction[0]]
+        return not (~own @ geometry.traits()[0]).all()
+
+    def why_not(self, solver: str, conv: Conv) -> str | None:
+        stored = as_stored(conv)
+        if (row := self._row(solver, stored)) is None:
+            return f"was never listed for {stored.direction}"
+        if len(unseen := np.flatnonzero(Geometry([stored]).traits()[0] & ~self.traits[row])):
+            return f"was never listed with {TRAITS[unseen[0]]}"
+        if solver not in dict(self.forecast(conv).offered()):
+            return "is seldom listed for such a problem: it does not apply, or is slow"
+        return None
+
+    def workspace_bytes(self, solver: str, conv: Conv) -> int:
+        if (row := self._row(solver, stored := as_stored(conv))) is None:
+            return 0
+        geometry = Geometry([stored])
+        return round(float(geometry.buffers()[0] @ self.workspaces[row, geometry.channels_last[0]]))
+
+    def _row(self, solver: str, stored: Conv) -> int | None:
+        return self._rows.get((solver, DIRECTIONS.index(stored.direction)))
+
+    @cached_property
+    def _rows(self) -> dict[tuple[str, int], int]:
+        pairs = zip(self.names, self.directions.tolist(), strict=True)
+        return {pair: row for row, pair in enumerate(pairs)}

@@ -1,0 +1,127 @@
+"""Training on, predicting and evaluating MIOpen find-dbs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from tilecast.files.find_db import FindDb, is_find_db, read_find_db
+from tilecast.hardware_models.errors import InvalidInputError, warn
+from tilecast.hardware_models.hardware import Hardware
+from tilecast.kernels.conv.problem import Conv
+from tilecast.predictor.model import Model
+from tilecast.predictor.solver_evaluation import SolverEvaluation, Tally
+from tilecast.predictor.solver_model import SolverModel
+from tilecast.predictor.solver_records import Record, layer_of
+from tilecast.predictor.solver_training import train_solvers
+from tilecast.predictor.suitability import SOLVER_ARCHITECTURES, ModelChoice, given_model
+from tilecast.solver_offers import architecture_of, solvers_for
+
+_DEFAULT_FOLDS = 5
+# One fold of so many layers gives a steady score, and each further one costs minutes.
+_PLENTY_OF_LAYERS = 2000
+
+
+def find_db_among(
+    paths: Sequence[Path], hardware: Hardware | None, **unsuited: object
+) -> FindDb | None:
+    """`unsuited` are the options that only a table has a use for."""
+    if not (found := [path for path in paths if is_find_db(path)]):
+        return None
+    if others := [path for path in paths if path not in found]:
+        raise InvalidInputError(f"{found[0]} is a find-db and {others[0]} is not; give one kind")
+    if given := [name for name, value in unsuited.items() if value is not None]:
+        raise InvalidInputError(f"{found[0]} is a find-db; leave out --{given[0]}")
+    architecture = architecture_of(hardware) if hardware else ""
+    database = read_find_db(paths)
+    if architecture and database.architecture not in ("", architecture):
+        warn(
+            f"the find-db is named for {database.architecture}, but --hardware is {architecture}; "
+            "check that this is meant"
+        )
+    return replace(database, architecture=architecture or database.architecture)
+
+
+def train_find_db(database: FindDb, seed: int) -> tuple[Model, list[Record]]:
+    records = _timed_records(database)
+    return Model(database.architecture, solvers=train_solvers(records, seed)), records
+
+
+def model_for(database: FindDb, choice: ModelChoice) -> Model:
+    model = given_model("miopen" if choice is None else choice, database.architecture)
+    solvers_for(model, database.architecture)
+    return model
+
+
+def predicted_solvers(
+    database: FindDb, model: Model
+) -> Iterator[tuple[list[str], float | None, int | None]]:
+    """For each solver of each line: the key and the solver; time; rank.
+
+    A key with nothing after it gets the solvers that a lookup would offer.
+    """
+    assert model.solvers
+    if omissions := database.omissions(for_times=False):
+        warn(omissions)
+    forecasts = model.solvers.forecasts(
+        [e.conv for e in database.lines if isinstance(e.conv, Conv)]
+    )
+    for key, conv, solvers, _ in database.lines:
+        ranking = []
+        if isinstance(conv, Conv):
+            ranking = next(forecasts).among(solvers) if solvers else next(forecasts).offered()
+        found = {name: (time_us, rank) for rank, (name, time_us) in enumerate(ranking)}
+        for name in solvers or found or [""]:
+            time_us, rank = found.get(name, (None, None))
+            yield [key, name], time_us, rank
+
+
+def evaluate_find_db(database: FindDb, choice: ModelChoice, folds: int | None) -> SolverEvaluation:
+    """A layer's batch sizes, dtypes, layouts and directions are always on one side of a split."""
+    retrain = folds or (choice is None and database.architecture not in SOLVER_ARCHITECTURES)
+    model = None if retrain else model_for(database, choice)
+    layers: dict[int, list[Record]] = {}
+    for record in _timed_records(database):
+        layers.setdefault(layer_of(record.conv), []).append(record)
+    if model and model.solvers:
+        if unseen := sorted(layers.keys() - set(model.solvers.layers.tolist())):
+            seen = len(layers) - len(unseen)
+            method = "no layer was seen in training"
+            method += f"; {seen:,} that were are left out" if seen else ""
+            # The baselines learn from what the model did, or else from the other folds.
+            parts = [unseen] if seen > len(unseen) else _folds(unseen, _DEFAULT_FOLDS)
+            return _scored(layers, parts, model.solvers).summary(model.id, method)
+        warn(f"{model.id} was trained on all these layers, so new models are scored instead")
+    if len(layers) < 2:
+        raise InvalidInputError("the find-db has only one layer, so none can be held out")
+    parts = _folds(sorted(layers), folds or _DEFAULT_FOLDS)
+    method = f"cross-validated by layer in {len(parts)} folds"
+    if not folds and len(layers) >= _PLENTY_OF_LAYERS:
+        parts, method = parts[:1], f"one layer in {len(parts)} was held out"
+    return _scored(layers, parts, None).summary(None, method)
+
+
+def _folds(layers: list[int], count: int) -> list[list[int]]:
+    return [layers[at::count] for at in range(min(count, len(layers)))]
+
+
+def _scored(
+    layers: dict[int, list[Record]], parts: Sequence[list[int]], model: SolverModel | None
+) -> Tally:
+    """With no model, one is trained for each part."""
+    tally = Tally()
+    for part in parts:
+        known = [record for layer in sorted(layers.keys() - set(part)) for record in layers[layer]]
+        scored = [record for layer in part for record in layers[layer]]
+        tally.add(model or train_solvers(known), known, scored)
+    return tally
+
+
+def _timed_records(database: FindDb) -> list[Record]:
+    omissions = database.omissions(for_times=True)
+    if not (records := database.records()):
+        raise InvalidInputError(f"no line of the find-db has a time to use: {omissions}")
+    if omissions:
+        warn(omissions)
+    return records
