@@ -13,8 +13,8 @@ from tilecast.kernels.conv.problem import CONV_DTYPES, DIRECTIONS, Conv
 Array = NDArray[Any]
 # A solver is offered only where training saw it with each of these that the problem has.
 TRAITS = (
-    *("2-D", "3-D", "NCHW", "NHWC", *CONV_DTYPES),
-    *("one group", "several groups", "stride 1", "a stride above 1", "no dilation", "dilation"),
+    *("2-D", "3-D", "NCHW", "NHWC", *CONV_DTYPES, "stride 1", "stride 2", "a stride above 2"),
+    *("one group", "several groups", "no dilation", "dilation"),
     *("no padding", "padding", "a 1x1 filter", "a filter above 1x1"),
 )
 FEATURE_COUNT, BUFFER_COUNT = 59, 5
@@ -47,9 +47,9 @@ class Geometry:
         """For each row, whether it has each of `TRAITS`."""
         columns = [self.rank == 2, self.rank == 3, self.channels_last == 0, self.channels_last == 1]
         columns += [self.dtype == place for place in range(len(CONV_DTYPES))]
+        columns += [self.stride.max(0).clip(max=3) == step for step in (1, 2, 3)]
         for has in (
             self.groups > 1,
-            self.stride.max(0) > 1,
             self.dilation.max(0) > 1,
             self.padding.max(0) > 0,
             self.area > 1,
@@ -61,17 +61,17 @@ class Geometry:
         """The bytes that workspaces tend to be a multiple of: copies of tensors, and im2col's."""
         unfolded = self.c * self.area * self.out_pixels
         counts = (self.x + self.w + self.y, self.x + self.y, unfolded, self.w, self.w * self.n)
-        return (np.array(counts) * self.element_bytes).T
+        return np.column_stack([count * self.element_bytes for count in counts])
 
     def places(self) -> Array:
         """Points whose distance tells how alike two convolutions are. Kind outweighs size."""
         sizes = (self.n, self.c, self.k, self.groups, *self.size, *self.taps, *self.stride)
         kinds = (10 * self.direction, self.dtype, self.channels_last, self.rank)
         parts = (np.log2(sizes), np.log2(self.dilation), self.padding > 0, 100 * np.array(kinds))
-        return np.concatenate(parts).T
+        return np.vstack(parts).T
 
     def features(self) -> Array:
-        """Their order and meaning are part of the model file's format."""
+        """Their order and meaning, and those of `TRAITS`, are part of the model file's format."""
         c, k, images = self.c / self.groups, self.k / self.groups, self.n * self.out_pixels
         # The convolution as one group's GEMM.
         rows = np.choose(self.direction, (k, c, k))
@@ -94,7 +94,7 @@ class Geometry:
         plain = (self.rank, self.dtype, self.channels_last, self.dtype == 1, *self.padding[1:])
         overhang = 2 * self.padding[2] + 1 - self.taps[2]
         parts = (np.log2(positive), np.log2(np.minimum(whole & -whole, 256)), plain, [overhang])
-        return np.concatenate(parts).T.astype(np.float32, order="C")
+        return np.ascontiguousarray(np.concatenate(parts).T, np.float32)
 
 
 def _row(conv: Conv) -> tuple[int, ...]:

@@ -18,7 +18,7 @@ from tilecast.predictor.solver_records import as_stored
 # spend their leaves on close races. Part of the model file's format.
 LAG_SCALE = 0.5
 # What a lookup adds to the lag for each unit of -ln(chance of being listed).
-_DOUBT_WEIGHT = 0.3
+_DOUBT_WEIGHT = 0.2
 # A solver is first only if it has this share of the likeliest one's chance, and is offered at all
 # only with the second.
 _SHARE_TO_LEAD, _SHARE_TO_OFFER = 0.5, 0.02
