@@ -56,7 +56,7 @@ class SolverOffers(Offers):
 
     def why_nothing(self, problem: Problem) -> str | None:
         if self._solvers.could_list(self._conv(problem)):
-            return None
+            return "solvers that the find-db seldom lists for such a problem are left out"
         return "the model's find-db lists no solver for this kind of convolution"
 
     def ranked(

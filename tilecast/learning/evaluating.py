@@ -51,10 +51,10 @@ def evaluate(
     if folds and model is not None:
         raise InvalidInputError("--folds trains a new model for each fold; leave out --model")
     page = None if report is None else checked_output(report, [*paths, model])
-    if database := find_db_among(paths, device, problem=problem, ignore=ignore, report=report):
-        return evaluate_find_db(database, model, folds)
     if page:
         from tilecast.learning.report import report_html
+    if database := find_db_among(paths, device, problem=problem, ignore=ignore, report=report):
+        return evaluate_find_db(database, model, folds)
     if library := library_among(paths, problem=problem, ignore=ignore, report=report):
         return evaluate_library(library, device, model, folds)
     scorer = ANALYTICAL if model is None and problem is not None else chosen_model(model, device)
