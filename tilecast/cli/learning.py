@@ -105,7 +105,7 @@ def sweep(
             path = user_path(workload, "the workload")
             given: Sequence[str | None] = layouts or (None,)
             read = [read_workload(path, d, each) for d in dtypes for each in given]
-            warn_of_remarks(workload, read[0])
+            warn_of_remarks(workload, *read)
             problems = [problem for each in read for problem in each.counts]
         state = tilecast.sweep(
             selector,

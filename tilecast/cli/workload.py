@@ -45,8 +45,8 @@ def remarks_document(found: Workload) -> Document:
     }
 
 
-def warn_of_remarks(file: str, found: Workload) -> None:
-    for remark in _remarks(found):
+def warn_of_remarks(file: str, *found: Workload) -> None:
+    for remark in dict.fromkeys(remark for each in found for remark in _remarks(each)):
         say("warning", f"{file}: {remark}")
 
 

@@ -59,7 +59,11 @@ def _count(fields: Fields, name: str) -> int:
 def _differ(fields: Fields, names: tuple[str, ...], dense: tuple[int, ...]) -> bool:
     for name, size in zip(names, dense, strict=True):
         given = fields.get(name)
-        if given and given != str(size) and number(name, given) != size:
+        if (
+            given
+            and given != str(size)
+            and (given[0] == "-" or whole_number(name, given, 0) != size)
+        ):
             return True
     return False
 

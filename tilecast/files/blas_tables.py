@@ -21,7 +21,13 @@ _ROW = re.compile(r"""["\s]*[a-z]["\s]*[,;\t|]""")
 
 def is_blas_header(names: set[str]) -> bool:
     """Transposes alone would not show that a list is column-major."""
+    names = set(map(_spelt, names))
     return {"transb", "m", "n", "k"} <= names and bool({"lda", "a_type", "input_type"} & names)
+
+
+def _spelt(name: str) -> str:
+    """A header may have been retyped as words."""
+    return joined if (joined := name.replace(" ", "")) in FIELDS else name.replace(" ", "_")
 
 
 class BlasTable(NamedTuple):
@@ -59,6 +65,7 @@ def table_under(line: str) -> BlasTable | None:
     delimiter, names = names_in(_NUMBERED.sub("", line))
     if not is_blas_header(set(names)):
         return None
+    names = list(map(_spelt, names))
     while not names[-1]:
         names.pop()
     places = tuple(

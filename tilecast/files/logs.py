@@ -11,7 +11,7 @@ from pathlib import Path
 from tilecast.files import blas_logs, blas_tables, problem_lists
 from tilecast.files.entries import Defaults, Entry, UnsupportedError
 from tilecast.files.miopen_driver import DRIVER, driver_entry, is_driver_line
-from tilecast.files.sheets import LONGEST_LINE, at_line
+from tilecast.files.sheets import COMMENTS, LONGEST_LINE, at_line
 from tilecast.files.tally import Tally, Workload
 from tilecast.files.tunableop import TUNABLEOP, tunableop_entry
 from tilecast.hardware_models.errors import InvalidInputError
@@ -21,8 +21,9 @@ _BY_PEOPLE = {"", problem_lists.JSON_LINES, problem_lists.SIZES, problem_lists.C
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,32}[a-zA-Z]")
 _PROGRAMS = (blas_logs.HIPBLASLT_BENCH, blas_logs.ROCBLAS_BENCH)
 _BEFORE_FLAGS = re.compile(r"""(?:\.exe)?["']?\s+(?=-)""")
-_PREAMBLE = re.compile(r'"?(?:git version:|validator["\s]*[,;\t|])')
+_PREAMBLE = re.compile(r'"?(?:git version:|sep=|---$|validator["\s]*[,;\t|])')
 _SIZES = re.compile(r"""["\s]*[-+]?[0-9]""")
+_COMMENTED_SIZES = re.compile(r"""[0-9x\N{MULTIPLICATION SIGN},;|"\s]+#""")
 _CONV = re.compile(r"conv\s+[0-9]")
 _OPERATION = re.compile(r"[a-z0-9]+")
 
@@ -52,6 +53,10 @@ def read_lines(path: Path, lines: Iterable[str], defaults: Defaults) -> Workload
     return workload
 
 
+def is_logged(line: str) -> bool:
+    return not line.startswith("#") and _logged(line, line.lower()) is not None
+
+
 def _continued(path: Path, line: str, rest: Iterator[tuple[int, str]]) -> str:
     """With the lines that a backslash joins to it. As in the shell, a comment does not go on."""
     parts, length = [], 0
@@ -78,7 +83,7 @@ class _Reader:
         kind, text = "", (_COLOUR.sub("", line) if "\x1b" in line else line).strip("\ufeff \r\n")
         try:
             lower = text.lower()
-            if "transb" in lower and self._takes_header(lower):
+            if "trans" in lower and self._takes_header(lower):
                 return
             kind, read = self._reading(text, lower)
             entry = read()
@@ -103,11 +108,12 @@ class _Reader:
 
     def _reading(self, text: str, lower: str) -> _Reading:
         bare = lower.lstrip(',;|"\t\xa0 ')
-        if not bare or bare[0] == "#" or _PREAMBLE.match(lower):
+        if not bare.strip() or bare.startswith(COMMENTS) or _PREAMBLE.match(lower):
             return "", Entry
-        if reading := _logged(text, lower):
+        # A list's comment may quote the command that it came from.
+        if not _COMMENTED_SIZES.match(lower) and (reading := _logged(text, lower)):
             return reading
-        if bare[0] == "{":
+        if lower.lstrip()[0] == "{":
             return problem_lists.JSON_LINES, partial(problem_lists.json_entry, text, self._defaults)
         if (table := self._table) and table.has(lower):
             if table.format == blas_tables.RESULTS and self.formats.intersection(_PROGRAMS):

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 from tilecast.files.entries import BIAS, Entry, UnsupportedError, other_operation
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.kernels.conv.problem import DIRECTIONS, Conv, Extents
 
 DRIVER = "MIOpenDriver"
+_LOGGED = "LogCmd"
 _DTYPES = {"conv": "fp32", "convfp16": "fp16", "convbfp16": "bf16"}
-_PROGRAM = re.compile(r"""(?<![^\s/\\"'])MIOpenDriver(?:\.exe)?["']?\s+(?=[A-Za-z])""", re.I)
+_PROGRAM = re.compile(
+    r"""MIOpenDriver(?<![^\s/\\"']MIOpenDriver)(?:\.exe)?["']?\s+(?=[A-Za-z])""", re.I
+)
 _WITHOUT_PROGRAM = re.compile(r"\s*conv\w*\s+--?[^\s\d]")
 _FLAG = re.compile(r"--\w[\w-]*|-[^\s\d-]")
 # What the shell would take for itself: a pipe, a redirection, another command or a comment.
@@ -66,7 +70,13 @@ def operation_of(line: str) -> str:
 
 
 def driver_entry(line: str) -> Entry:
-    """A line of a workload."""
+    """A line of a workload. What a logger put in front, such as the time, is cut off first."""
+    program = _PROGRAM.search(line)
+    return _entry(f"{_LOGGED * (_LOGGED in line)} {line[program.start() :]}" if program else line)
+
+
+@lru_cache(maxsize=4096)
+def _entry(line: str) -> Entry:
     if (operation := operation_of(line)) not in _DTYPES:
         if operation.startswith("conv"):
             raise UnsupportedError(f"no kernel takes the type of {operation[:40]}")
@@ -108,7 +118,7 @@ def convs_of_line(line: str) -> list[Conv]:
         )
     # The driver takes a count of 0 for 1.
     k, groups = _number(flags, "out_channels"), _number(flags, "group_count") or 1
-    if transposed and ("LogCmd" in line or k % groups):
+    if transposed and (_LOGGED in line or k % groups):
         # MIOpen logs these filters by the group, though the driver reads a total.
         k *= max(groups, 1)
     return [

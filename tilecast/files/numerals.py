@@ -15,6 +15,7 @@ _IN_THOUSANDS = re.compile(rf"[-+]?[1-9][0-9]{{0,2}}([,{_SPACES}][0-9]{{3}})+(\.
 # A thousand times more, or less, depending on the country.
 _EITHER = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _WHOLE = re.compile(rf"\+?([0-9]+|[1-9][0-9]{{0,2}}(?:[.,{_SPACES}][0-9]{{3}})+)(?:[.,]00?)?")
+_POWER = re.compile(r"[1-9][.,]?([0-9]*)[eE]\+?([0-9]{1,2})")
 _MOST_DIGITS = 15
 
 
@@ -25,6 +26,10 @@ def whole_number(name: str, cell: str, least: int = 1) -> int:
         match = _WHOLE.fullmatch(cell := cell.strip())
         doubtful = _EITHER.fullmatch(cell) and ("." in cell or cell.endswith("000"))
         digits = re.sub("[^0-9]", "", match[1]) if match and not doubtful else ""
+        # With fewer digits than these, such as 1.23E+04, a spreadsheet has rounded the size.
+        power = _POWER.fullmatch(cell)
+        if power and len(power[1]) >= int(power[2]) and not power[1][int(power[2]) :].strip("0"):
+            digits = cell[0] + power[1][: int(power[2])]
     if not 0 < len(digits) <= _MOST_DIGITS or (value := int(digits)) < least:
         raise InvalidInputError(
             f"{name} is {cell[:40]!r}; write a whole number of {least} or more, in digits"

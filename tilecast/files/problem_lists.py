@@ -23,6 +23,7 @@ from tilecast.kernels.gemm import Gemm
 JSON_LINES, SIZES, CONVS = "JSON Lines", "sizes", "conv"
 
 _COUNTS = ("count", "calls", "call_count")
+_TOTALS = frozenset(("total", "totals", "total:", "grand total"))
 _EXTRAS = {"bias": entries.BIAS, "activation": entries.ACTIVATION, "bpreshuffle": entries.SHUFFLED}
 _AITER_ONLY = {"outdtype", "scaleab", "bpreshuffle", "q_dtype_w", "cu_num"}
 # These look like part of a problem, but tools disagree on what they mean.
@@ -39,7 +40,7 @@ _BETWEEN_SIZES = re.compile(r"\s*[,;|x\N{MULTIPLICATION SIGN}]\s*|\s+")
 
 
 def is_list_header(names: set[str]) -> bool:
-    return {"m", "n", "k"} <= names or {CONV_COLUMN} < names
+    return {"m", "n", "k"} <= names or (CONV_COLUMN in names and bool(names & {"kernel", *_COUNTS}))
 
 
 def read_sheet(sheet: Sheet, defaults: Defaults) -> Workload:
@@ -51,6 +52,9 @@ def read_sheet(sheet: Sheet, defaults: Defaults) -> Workload:
     tally, cells_of = Tally(), sheet.cells(columns.values())
     with sheet.reading() as rows:
         for row in rows:
+            if row[0].strip().lower() in _TOTALS:
+                tally.skipped.add("a row of totals", 1, sheet.line)
+                continue
             if seen := tally.recent.get(cells := cells_of(row)):
                 seen.count += 1
                 continue
@@ -155,5 +159,11 @@ def _conv(given: Mapping[str, Any], defaults: Defaults) -> Conv:
         raise InvalidInputError("transposed is neither true nor false; write one of them")
     settings: dict[str, Any] = {"dtype": defaults.dtype, "layout": defaults.conv_layout}
     settings |= {name: given[name] for name in _CONV_FIELDS if given.get(name) is not None}
+    for name in settings.keys() - {"dtype", "layout", "direction", "transposed"}:
+        values = (
+            settings[name] if (several := isinstance(settings[name], list)) else [settings[name]]
+        )
+        numbers = [whole_number(name, str(value), 0) for value in values]
+        settings[name] = numbers if several else numbers[0]
     settings["dtype"] = gemm_dtype((str(settings["dtype"]),), ())
     return Conv(**settings)

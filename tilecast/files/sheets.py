@@ -17,6 +17,8 @@ from tilecast.files.numerals import number as number
 from tilecast.files.numerals import shows_decimal_commas, with_point
 from tilecast.hardware_models.errors import InvalidInputError
 
+# A code fence comes along when a table is copied from a page.
+COMMENTS = ("#", "```")
 LINES_ABOVE_HEADER = 20
 LONGEST_LINE = 1 << 20
 _LARGEST_BYTES = 1 << 30
@@ -75,7 +77,7 @@ class Sheet:
             if not "".join(row).strip():
                 continue
             if len(row) != width and (len(row) < width or "".join(row[width:]).strip()):
-                if row[0].lstrip().startswith("#"):
+                if row[0].lstrip().startswith(COMMENTS):
                     continue
                 raise InvalidInputError(f"{len(row)} cells under {width} columns; mend it")
             # Tables that were joined end to end repeat their header, and their byte order mark.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tilecast.files.blas_tables import is_blas_header
 from tilecast.files.entries import Defaults
-from tilecast.files.logs import read_lines
+from tilecast.files.logs import is_logged, read_lines
 from tilecast.files.problem_lists import is_list_header, read_sheet
 from tilecast.files.sheets import LINES_ABOVE_HEADER, csv_sheet, streamed_lines
 from tilecast.files.tally import Remark, Workload
@@ -26,9 +26,11 @@ def read_workload(path: Path, dtype: str, layout: str | None) -> Workload:
     with streamed_lines(path) as rest:
         first = list(itertools.islice(rest, LINES_ABOVE_HEADER))
         lines = itertools.chain(first, rest)
-        if csv_sheet(path, first, _is_row_major) and (
-            sheet := csv_sheet(path, lines, _is_row_major)
-        ):
+        # In a script, a comment such as "# batch, m, n, k" is no header.
+        if any(map(is_logged, first)):
+            first = [line for line in first if not line.startswith("#")]
+        is_list = csv_sheet(path, first, _is_row_major)
+        if is_list and (sheet := csv_sheet(path, lines, _is_row_major)):
             workload = read_sheet(sheet, defaults)
         else:
             workload = read_lines(path, lines, defaults)

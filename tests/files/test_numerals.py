@@ -1,0 +1,52 @@
+import pytest
+
+from tilecast import InvalidInputError
+from tilecast.files.columns import Schema
+from tilecast.files.tables import open_table, read_tables
+from tilecast.kernels.dtypes import dtype_name
+
+
+def times(tmp_path, delimiter, *rows):
+    lines = [delimiter.join(row) for row in [("size", "knob", "time_us"), *rows]]
+    (tmp_path / "t.csv").write_text("\n".join(lines))
+    (found,) = read_tables([tmp_path / "t.csv"], Schema(problem=("size",))).times.values()
+    return {candidate.values[0]: time for candidate, time in found.items()}
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "cells", "expected"),
+    [
+        (";", ["12,345", "1,500"], [12.345, 1.5]),
+        ("\t", ["12,345", "1,5"], [12.345, 1.5]),
+        (",", ['"12,345"', '"1.234,5"'], [12.345, 1234.5]),
+        (",", ["12.345", '"1,234.5"'], [12.345, 1234.5]),
+        (";", ["12.345", "1 234.5"], [12.345, 1234.5]),
+        (";", ["1,5E+03", "7"], [1500, 7]),
+    ],
+)
+def test_the_column_shows_its_decimal_mark(tmp_path, delimiter, cells, expected):
+    rows = [("8", str(at), cell) for at, cell in enumerate(cells)]
+    assert list(times(tmp_path, delimiter, *rows).values()) == expected
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "cells"),
+    [("\t", ["7", "1,234"]), (";", ["7.5", "1,234"]), (";", ["7,5", "1.234"])],
+)
+def test_a_number_with_two_readings_is_refused(tmp_path, delimiter, cells):
+    with pytest.raises(InvalidInputError, match=r"line 3: time_us .* may be 1\.234 or 1234"):
+        times(tmp_path, delimiter, *[("8", str(at), cell) for at, cell in enumerate(cells)])
+
+
+def test_knobs_follow_the_times_and_rows_keep_their_text(tmp_path):
+    assert times(tmp_path, ";", ("8", "16,32", "2.5")) == {"16,32": 2.5}
+    assert times(tmp_path, ";", ("8", "0,5", "2,5")) == {0.5: 2.5}
+    with open_table(tmp_path / "t.csv").reading() as rows:
+        assert list(rows) == [["8", "0,5", "2,5"]]
+
+
+def test_other_tools_spellings_of_a_type_are_known():
+    spellings = ["BF16_R", "tl.bfloat16", "np.float16", "Half", "float", "FP8-E5M2"]
+    assert list(map(dtype_name, spellings)) == ["bf16", "bf16", "fp16", "fp16", "fp32", "fp8_e5m2"]
+    with pytest.raises(InvalidInputError):
+        dtype_name(float)
