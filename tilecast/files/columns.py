@@ -131,8 +131,13 @@ def gemm_reader(sheet: Sheet, dtype: str) -> Callable[[list[str]], Gemm]:
     return lambda row: problem(cells(row))
 
 
+def conv_in(cell: str, **defaults: str) -> Conv:
+    # The parser's time grows with the square of a run of spaces.
+    return conv_from_text(" ".join(cell.split()), **defaults)
+
+
 def conv_reader(sheet: Sheet, dtype: str) -> Callable[[list[str]], Conv]:
-    cells, problem = sheet.cells([CONV_COLUMN]), cache(partial(conv_from_text, dtype=dtype))
+    cells, problem = sheet.cells([CONV_COLUMN]), cache(partial(conv_in, dtype=dtype))
     return lambda row: problem(*cells(row))
 
 

@@ -43,12 +43,13 @@ def cache_sheet(path: Path, content: bytes) -> Sheet:
 
 def _document(path: Path, text: str) -> dict[str, Any]:
     # Entries are appended as text, so a file that is still open lacks its two closing braces.
+    faults = []
     for ending in (text, text.rstrip().removesuffix(",") + "}}"):
         try:
             return dict(parse_json(ending))
         except InvalidInputError as error:
-            fault = error
-    raise InvalidInputError(f"{path} is {fault}; check the file")
+            faults.append(error)
+    raise InvalidInputError(f"{path} is {faults[0]}; check the file")
 
 
 def _outcome(entry: dict[str, Any]) -> tuple[str, str]:

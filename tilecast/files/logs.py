@@ -23,7 +23,7 @@ _PROGRAMS = (blas_logs.HIPBLASLT_BENCH, blas_logs.ROCBLAS_BENCH)
 _BEFORE_FLAGS = re.compile(r"""(?:\.exe)?["']?\s+(?=-)""")
 _PREAMBLE = re.compile(r'"?(?:git version:|sep=|---$|validator["\s]*[,;\t|])')
 _SIZES = re.compile(r"""["\s]*[-+]?[0-9]""")
-_COMMENTED_SIZES = re.compile(r"""[0-9x\N{MULTIPLICATION SIGN},;|"\s]+#""")
+_LISTED = re.compile(r"""\{\s*"|[0-9x\N{MULTIPLICATION SIGN},;|"\s]+#""")
 _CONV = re.compile(r"conv\s+[0-9]")
 _OPERATION = re.compile(r"[a-z0-9]+")
 
@@ -44,7 +44,7 @@ def read_lines(path: Path, lines: Iterable[str], defaults: Defaults) -> Workload
     if reader.formats <= _BY_PEOPLE:
         if reader.fault:
             raise at_line(path, *reader.fault)
-    elif reader.fault:
+    elif any(remark.reason == _UNKNOWN for remark in workload.skipped):
         # Among a program's other output, three numbers may be anything.
         for kind in reader.tally.formats.listed():
             if kind.reason == problem_lists.SIZES:
@@ -110,8 +110,8 @@ class _Reader:
         bare = lower.lstrip(',;|"\t\xa0 ')
         if not bare.strip() or bare.startswith(COMMENTS) or _PREAMBLE.match(lower):
             return "", Entry
-        # A list's comment may quote the command that it came from.
-        if not _COMMENTED_SIZES.match(lower) and (reading := _logged(text, lower)):
+        # A list may quote the command that a problem came from.
+        if not _LISTED.match(lower) and (reading := _logged(text, lower)):
             return reading
         if lower.lstrip()[0] == "{":
             return problem_lists.JSON_LINES, partial(problem_lists.json_entry, text, self._defaults)
@@ -127,13 +127,15 @@ class _Reader:
 
     def _other(self, lower: str) -> Entry:
         """A title is skipped, but not what may be a header that orders the sizes otherwise."""
+        if self.fault:
+            return Entry(skipped=_UNKNOWN)
         cells = problem_lists.size_cells(lower)
         if cells == ["m", "n", "k"]:
             return Entry()
         if "\0" in lower:
             raise InvalidInputError("it is not text; save the file as CSV or text, in UTF-8")
         is_header = (
-            sorted(cells) == ["k", "m", "n"] or len(re.findall("[,;\t|]+[^,;\t|]", lower)) > 1
+            sorted(cells) == ["k", "m", "n"] or len(re.findall("[,;\t|][^,;\t|]", lower)) > 1
         )
         if is_header or self.formats - {""}:
             raise InvalidInputError(
@@ -157,7 +159,7 @@ def _logged(text: str, lower: str) -> _Reading | None:
         # Its environment variables and its files' names have the word with no operation in front.
         if name := _OPERATION.match(before[:-40:-1]):
             return TUNABLEOP, partial(tunableop_entry, name[0][::-1], rest)
-    if "function:" in lower and (inside := lower.partition("{")[2]):
+    if "function:" in lower and "function:" in (inside := lower.partition("{")[2]):
         rocblas = "rocblas_function:" in inside
         kind = blas_logs.ROCBLAS_PROFILE if rocblas else blas_logs.HIPBLASLT_PROFILE
         return kind, partial(blas_logs.profile_entry, kind, inside)

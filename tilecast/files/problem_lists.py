@@ -8,7 +8,7 @@ from dataclasses import fields as fields_of
 from typing import Any
 
 from tilecast.files import entries
-from tilecast.files.columns import CONV_COLUMN, GEMM_COLUMNS
+from tilecast.files.columns import CONV_COLUMN, GEMM_COLUMNS, conv_in
 from tilecast.files.entries import Defaults, Entry, UnsupportedError, gemm_dtype, is_on
 from tilecast.files.numerals import number, whole_number
 from tilecast.files.plain_json import parse_json
@@ -16,7 +16,6 @@ from tilecast.files.sheets import Sheet
 from tilecast.files.tally import Tally, Workload
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.kernels.conv.problem import Conv
-from tilecast.kernels.conv.text import conv_from_text
 from tilecast.kernels.dtypes import DTYPES
 from tilecast.kernels.gemm import Gemm
 
@@ -146,7 +145,7 @@ def _doubts(names: list[str]) -> tuple[str, ...]:
 
 
 def _short_conv(text: str, defaults: Defaults) -> Conv:
-    return conv_from_text(" ".join(text.split()), dtype=defaults.dtype, layout=defaults.conv_layout)
+    return conv_in(text, dtype=defaults.dtype, layout=defaults.conv_layout)
 
 
 def _conv(given: Mapping[str, Any], defaults: Defaults) -> Conv:

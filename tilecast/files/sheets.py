@@ -43,13 +43,19 @@ class Sheet:
         self.path, self.header, self.implied_problem = path, header, implied_problem
         self.titles = [cell.strip().strip('"').strip() for cell in header]
         self.names = [title.lower() for title in self.titles]
+        self._places: dict[str, list[int]] = {}
+        for at, name in enumerate(self.names):
+            self._places.setdefault(name, []).append(at)
         self.line, self.has_decimal_commas = 0, False
         self._rows, self._unit = rows, unit
 
     def place(self, name: str) -> int | None:
-        if self.names.count(name := name.lower()) > 1:
-            raise InvalidInputError(f"{self.path} has two columns named {name}; keep one")
-        return self.names.index(name) if name in self.names else None
+        places = self._places.get(name := name.lower(), [])
+        if len(places) > 1:
+            raise InvalidInputError(
+                f"{self.path} has two columns named {printable(name)}; keep one"
+            )
+        return places[0] if places else None
 
     def cells(self, names: Iterable[str | None]) -> Callable[[list[str]], tuple[str, ...]]:
         """A function from a row to these cells of it, empty for an absent column."""
