@@ -11,7 +11,7 @@ from pathlib import Path
 from tilecast.files import blas_logs, blas_tables, problem_lists
 from tilecast.files.entries import Defaults, Entry, UnsupportedError
 from tilecast.files.miopen_driver import DRIVER, driver_entry, is_driver_line
-from tilecast.files.sheets import LONGEST_LINE, at_line
+from tilecast.files.sheets import COMMENTS, LONGEST_LINE, at_line
 from tilecast.files.tally import Tally, Workload
 from tilecast.files.tunableop import TUNABLEOP, tunableop_entry
 from tilecast.hardware_models.errors import InvalidInputError
@@ -21,8 +21,9 @@ _BY_PEOPLE = {"", problem_lists.JSON_LINES, problem_lists.SIZES, problem_lists.C
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,32}[a-zA-Z]")
 _PROGRAMS = (blas_logs.HIPBLASLT_BENCH, blas_logs.ROCBLAS_BENCH)
 _BEFORE_FLAGS = re.compile(r"""(?:\.exe)?["']?\s+(?=-)""")
-_PREAMBLE = re.compile(r'"?(?:git version:|validator["\s]*[,;\t|])')
+_PREAMBLE = re.compile(r'"?(?:git version:|sep=|---$|validator["\s]*[,;\t|])')
 _SIZES = re.compile(r"""["\s]*[-+]?[0-9]""")
+_LISTED = re.compile(r"""\{\s*"|[0-9x\N{MULTIPLICATION SIGN},;|"\s]+#""")
 _CONV = re.compile(r"conv\s+[0-9]")
 _OPERATION = re.compile(r"[a-z0-9]+")
 
@@ -43,13 +44,17 @@ def read_lines(path: Path, lines: Iterable[str], defaults: Defaults) -> Workload
     if reader.formats <= _BY_PEOPLE:
         if reader.fault:
             raise at_line(path, *reader.fault)
-    elif reader.fault:
+    elif any(remark.reason == _UNKNOWN for remark in workload.skipped):
         # Among a program's other output, three numbers may be anything.
         for kind in reader.tally.formats.listed():
             if kind.reason == problem_lists.SIZES:
                 note = replace(kind, reason="three bare numbers in a log are read as M, N and K")
                 return replace(workload, notes=(*workload.notes, note))
     return workload
+
+
+def is_logged(line: str) -> bool:
+    return not line.startswith("#") and _logged(line, line.lower()) is not None
 
 
 def _continued(path: Path, line: str, rest: Iterator[tuple[int, str]]) -> str:
@@ -78,7 +83,7 @@ class _Reader:
         kind, text = "", (_COLOUR.sub("", line) if "\x1b" in line else line).strip("\ufeff \r\n")
         try:
             lower = text.lower()
-            if "transb" in lower and self._takes_header(lower):
+            if "trans" in lower and self._takes_header(lower):
                 return
             kind, read = self._reading(text, lower)
             entry = read()
@@ -103,11 +108,12 @@ class _Reader:
 
     def _reading(self, text: str, lower: str) -> _Reading:
         bare = lower.lstrip(',;|"\t\xa0 ')
-        if not bare or bare[0] == "#" or _PREAMBLE.match(lower):
+        if not bare.strip() or bare.startswith(COMMENTS) or _PREAMBLE.match(lower):
             return "", Entry
-        if reading := _logged(text, lower):
+        # A list may quote the command that a problem came from.
+        if not _LISTED.match(lower) and (reading := _logged(text, lower)):
             return reading
-        if bare[0] == "{":
+        if lower.lstrip()[0] == "{":
             return problem_lists.JSON_LINES, partial(problem_lists.json_entry, text, self._defaults)
         if (table := self._table) and table.has(lower):
             if table.format == blas_tables.RESULTS and self.formats.intersection(_PROGRAMS):
@@ -121,13 +127,15 @@ class _Reader:
 
     def _other(self, lower: str) -> Entry:
         """A title is skipped, but not what may be a header that orders the sizes otherwise."""
+        if self.fault:
+            return Entry(skipped=_UNKNOWN)
         cells = problem_lists.size_cells(lower)
         if cells == ["m", "n", "k"]:
             return Entry()
         if "\0" in lower:
             raise InvalidInputError("it is not text; save the file as CSV or text, in UTF-8")
         is_header = (
-            sorted(cells) == ["k", "m", "n"] or len(re.findall("[,;\t|]+[^,;\t|]", lower)) > 1
+            sorted(cells) == ["k", "m", "n"] or len(re.findall("[,;\t|][^,;\t|]", lower)) > 1
         )
         if is_header or self.formats - {""}:
             raise InvalidInputError(
@@ -151,7 +159,7 @@ def _logged(text: str, lower: str) -> _Reading | None:
         # Its environment variables and its files' names have the word with no operation in front.
         if name := _OPERATION.match(before[:-40:-1]):
             return TUNABLEOP, partial(tunableop_entry, name[0][::-1], rest)
-    if "function:" in lower and (inside := lower.partition("{")[2]):
+    if "function:" in lower and "function:" in (inside := lower.partition("{")[2]):
         rocblas = "rocblas_function:" in inside
         kind = blas_logs.ROCBLAS_PROFILE if rocblas else blas_logs.HIPBLASLT_PROFILE
         return kind, partial(blas_logs.profile_entry, kind, inside)

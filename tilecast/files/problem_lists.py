@@ -8,7 +8,7 @@ from dataclasses import fields as fields_of
 from typing import Any
 
 from tilecast.files import entries
-from tilecast.files.columns import CONV_COLUMN, GEMM_COLUMNS
+from tilecast.files.columns import CONV_COLUMN, GEMM_COLUMNS, conv_in
 from tilecast.files.entries import Defaults, Entry, UnsupportedError, gemm_dtype, is_on
 from tilecast.files.numerals import number, whole_number
 from tilecast.files.plain_json import parse_json
@@ -16,13 +16,13 @@ from tilecast.files.sheets import Sheet
 from tilecast.files.tally import Tally, Workload
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.kernels.conv.problem import Conv
-from tilecast.kernels.conv.text import conv_from_text
 from tilecast.kernels.dtypes import DTYPES
 from tilecast.kernels.gemm import Gemm
 
 JSON_LINES, SIZES, CONVS = "JSON Lines", "sizes", "conv"
 
 _COUNTS = ("count", "calls", "call_count")
+_TOTALS = frozenset(("total", "totals", "total:", "grand total"))
 _EXTRAS = {"bias": entries.BIAS, "activation": entries.ACTIVATION, "bpreshuffle": entries.SHUFFLED}
 _AITER_ONLY = {"outdtype", "scaleab", "bpreshuffle", "q_dtype_w", "cu_num"}
 # These look like part of a problem, but tools disagree on what they mean.
@@ -39,7 +39,7 @@ _BETWEEN_SIZES = re.compile(r"\s*[,;|x\N{MULTIPLICATION SIGN}]\s*|\s+")
 
 
 def is_list_header(names: set[str]) -> bool:
-    return {"m", "n", "k"} <= names or {CONV_COLUMN} < names
+    return {"m", "n", "k"} <= names or (CONV_COLUMN in names and bool(names & {"kernel", *_COUNTS}))
 
 
 def read_sheet(sheet: Sheet, defaults: Defaults) -> Workload:
@@ -51,6 +51,9 @@ def read_sheet(sheet: Sheet, defaults: Defaults) -> Workload:
     tally, cells_of = Tally(), sheet.cells(columns.values())
     with sheet.reading() as rows:
         for row in rows:
+            if row[0].strip().lower() in _TOTALS:
+                tally.skipped.add("a row of totals", 1, sheet.line)
+                continue
             if seen := tally.recent.get(cells := cells_of(row)):
                 seen.count += 1
                 continue
@@ -142,7 +145,7 @@ def _doubts(names: list[str]) -> tuple[str, ...]:
 
 
 def _short_conv(text: str, defaults: Defaults) -> Conv:
-    return conv_from_text(" ".join(text.split()), dtype=defaults.dtype, layout=defaults.conv_layout)
+    return conv_in(text, dtype=defaults.dtype, layout=defaults.conv_layout)
 
 
 def _conv(given: Mapping[str, Any], defaults: Defaults) -> Conv:
@@ -155,5 +158,11 @@ def _conv(given: Mapping[str, Any], defaults: Defaults) -> Conv:
         raise InvalidInputError("transposed is neither true nor false; write one of them")
     settings: dict[str, Any] = {"dtype": defaults.dtype, "layout": defaults.conv_layout}
     settings |= {name: given[name] for name in _CONV_FIELDS if given.get(name) is not None}
+    for name in settings.keys() - {"dtype", "layout", "direction", "transposed"}:
+        values = (
+            settings[name] if (several := isinstance(settings[name], list)) else [settings[name]]
+        )
+        numbers = [whole_number(name, str(value), 0) for value in values]
+        settings[name] = numbers if several else numbers[0]
     settings["dtype"] = gemm_dtype((str(settings["dtype"]),), ())
     return Conv(**settings)
