@@ -8,7 +8,7 @@ import pytest
 from tests.families import Plain
 from tests.operands import operands
 from tests.scripted import ScriptedRuntime, attempted, ranked
-from tilecast import Filters, Gemm, InvalidInputError, Selector, TilecastWarning, TuningError
+from tilecast import Conv, Filters, Gemm, InvalidInputError, Selector, TilecastWarning, TuningError
 from tilecast.bench.failures import Failure
 from tilecast.kernels.trial import Status
 from tilecast.kernels.triton_families import TritonNaive
@@ -265,3 +265,13 @@ def test_bad_filters_are_refused_before_any_device_work(options):
     with pytest.raises(InvalidInputError, match=r"is no pattern|is no size|the budget is"):
         runtime.selector().tune(PROBLEM, **options)
     assert runtime.batches == []
+
+
+def test_a_solver_with_angle_brackets_in_its_name_can_be_barred():
+    def solvers(*exclude):
+        selector = Selector("mi300x", model="miopen", filters=Filters(exclude))
+        return [each.kernel for each in selector.find_all_solutions(layer)]
+
+    layer = Conv(32, 64, 56, 64, 3, padding=1, dtype="fp16")
+    (name, *_) = (each for each in solvers() if "<" in each)
+    assert solvers(name) == [each for each in solvers() if each != name]

@@ -20,7 +20,9 @@ from tilecast.kernels.trial import Status
 Pattern = str | Candidate | Family
 Patterns = Pattern | Iterable[Pattern]
 
-_PATTERN = re.compile(r"([^\s:=,<>]+)(?::([^\s:=,]+=[^\s:=,]+(?:,[^\s:=,]+=[^\s:=,]+)*))?")
+# MIOpen has names such as ConvOclBwdWrW2<1>.
+_KERNEL = r"[^\s:=,<>]+(?:<[\w-]+>)?"
+_PATTERN = re.compile(rf"({_KERNEL})(?::([^\s:=,]+=[^\s:=,]+(?:,[^\s:=,]+=[^\s:=,]+)*))?")
 _OVER_WORKSPACE = "workspace>"
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 _LONGEST_CLAUSE = 200

@@ -118,3 +118,21 @@ def test_an_unwritable_cache_only_warns(tmp_path):
     (tmp_path / "file").touch()
     with pytest.warns(TilecastWarning, match="cannot cache kernels"):
         BinaryCache(tmp_path / "file").put("key", b"code")
+
+
+def test_compiling_ahead_leaves_the_tuner_nothing_to_compile(compiling):
+    program = """
+from tilecast.bench.ahead import Ahead
+from tilecast.kernels.conv.problem import Conv
+from tilecast.settings import Settings
+
+problems = [Gemm(64, 64, 64, "fp32"), Conv(2, 32, 8, 32, 3, groups=32, dtype="fp16", layout="NHWC")]
+wanted = {each: [selector.find_best_solution(each).candidate] for each in problems}
+ahead = Ahead(selector.hardware, Settings.from_environment().cache, wanted)
+for each in problems:
+    ahead.wait_for(each, 300)
+ahead.close()
+counts = [len(selector.compile(each, 1).trials[0].binaries) for each in problems]
+print(json.dumps([min(counts), "triton" in sys.modules]))
+"""
+    assert compiling("h100", program) == [1, False]

@@ -2,17 +2,12 @@
 
 import itertools
 import random
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import pytest
 
 from tests.conv.geometries import random_convs
 from tests.conv.triton_checks import H100, assert_close, configs, operands
 from tests.operands import launched
-from tilecast import Selector
-from tilecast.bench.builder import parallel_builds
-from tilecast.bench.failures import CandidateError
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.conv.direct import Direct
 from tilecast.kernels.conv.implicit_gemm import ImplicitGemm
@@ -51,31 +46,12 @@ def cases():
 CASES = list(cases())
 
 
-@pytest.fixture(scope="module")
-def runtime(tmp_path_factory):
-    """All kernels compile in one batch. It is made before `private_folders` runs."""
-    with pytest.MonkeyPatch.context() as patch:
-        for name, folder in (("TILECAST_CACHE", "cache"), ("TRITON_CACHE_DIR", "triton")):
-            patch.setenv(name, str(tmp_path_factory.getbasetemp() / folder))
-        patch.setenv("TILECAST_LOCAL", str(tmp_path_factory.mktemp("local")))
-        with Selector.for_device("cuda", store=False, model="none") as selector:
-            if not selector.hardware.is_hopper:
-                pytest.skip("needs a Hopper GPU")
-            runtime = selector._tuner.runtime
-
-            def compile_one(kernel):
-                # The test that needs the kernel reports this.
-                with suppress(CandidateError):
-                    runtime._compilers.triton.compile(kernel)
-
-            kernels = {
-                launch.kernel
-                for problem, each, bias in CASES
-                for launch in each.family.launches(each.config, problem, selector.hardware, bias)
-            }
-            with ThreadPoolExecutor(parallel_builds()) as pool:
-                list(pool.map(compile_one, kernels))
-            yield runtime
+def kernels_of(hardware):
+    return {
+        launch.kernel
+        for problem, each, bias in CASES
+        for launch in each.family.launches(each.config, problem, hardware, bias)
+    }
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """im2col, Winograd, the FFT and the vendor's library against the float64 reference, on a GPU."""
 
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -9,9 +7,7 @@ import pytest
 from tests.conv.geometries import conv_operands, random_convs
 from tests.conv.staged import assert_right, config_of, offered, with_bias
 from tests.operands import launched
-from tilecast import Conv, Selector
-from tilecast.bench.builder import parallel_builds
-from tilecast.bench.failures import CandidateError
+from tilecast import Conv
 from tilecast.bench.priming import PrimingVariant
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.conv.fft import Fft
@@ -76,26 +72,6 @@ def kernels_of(hardware):
             launches = candidate.family.launches(candidate.config, problem, hardware, bias)
             kernels |= dict.fromkeys(launch.kernel for launch in launches)
     return list(kernels)
-
-
-@pytest.fixture(scope="module")
-def runtime(tmp_path_factory):
-    # It is made before `private_folders` runs.
-    with pytest.MonkeyPatch.context() as patch:
-        for name, folder in (("TILECAST_CACHE", "cache"), ("TRITON_CACHE_DIR", "triton")):
-            patch.setenv(name, str(tmp_path_factory.getbasetemp() / folder))
-        patch.setenv("TILECAST_LOCAL", str(tmp_path_factory.mktemp("local")))
-        with Selector.for_device("cuda", store=False, model="none") as selector:
-            runtime = selector._tuner.runtime
-
-            def compile_one(kernel):
-                # The test that needs the kernel reports this.
-                with suppress(CandidateError):
-                    runtime._compilers.triton.compile(kernel)
-
-            with ThreadPoolExecutor(parallel_builds()) as pool:
-                list(pool.map(compile_one, kernels_of(selector.hardware)))
-            yield runtime
 
 
 @pytest.mark.parametrize("case", IN_TRITON, ids=case_id)

@@ -24,7 +24,7 @@ WIDTH = 128
 @pytest.fixture(autouse=True)
 def own_kernels_only(monkeypatch):
     """Or PyTorch might be compared with itself."""
-    monkeypatch.setenv("TILECAST_DISABLE", "torch_matmul")
+    monkeypatch.setenv("TILECAST_DISABLE", "torch_matmul torch")
     # Another test's selector frees its memory when it is collected, which would spoil a capture.
     gc.collect()
 
@@ -167,3 +167,22 @@ def test_fp8_with_scales(launches):
     report("fp8", found, exact, 5e-3)
     assert len(launches) == 2
     report("fp8, vendor", [vendor_scaled_product(a, b.T, bias, rows, columns)], exact[:1], 5e-3)
+
+
+@pytest.mark.parametrize("order", [torch.channels_last, torch.contiguous_format], ids=str)
+@pytest.mark.parametrize(("groups", "stride"), [(1, 1), (64, 2)])
+def test_a_convolution_is_right_both_ways_and_captured(order, groups, stride, launches):
+    x, w = (noise(*s).to(memory_format=order) for s in ((4, 64, 14, 14), (64, 64 // groups, 3, 3)))
+    given = [each.requires_grad_() for each in (x, w, noise(64))]
+
+    def results(conv2d, operands):
+        y = conv2d(*operands, stride, 1, 1, groups)
+        return [y.detach(), *torch.autograd.grad(y.square().sum(), operands)]
+
+    exact = results(torch.conv2d, [each.detach().double().requires_grad_() for each in given])
+    report("eager", results(tt.conv2d, given), exact, 2e-2)
+    assert len(launches) == 3
+    with torch.no_grad(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = tt.conv2d(*given, stride, 1, 1, groups)
+    graph.replay()
+    report("captured", [y], exact[:1], 2e-2)
