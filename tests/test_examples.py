@@ -11,8 +11,25 @@ def test_the_examples_run(python, example):
     assert (done.returncode, done.stderr) == (0, "")
 
 
-def test_the_readmes_python_runs(python):
-    # The others are single lines, for the user's own programs.
-    program, *_ = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+@pytest.mark.parametrize("page", ["README.md", "docs/convolutions.md", "docs/miopen.md"])
+def test_a_pages_first_program_runs(python, page):
+    program, *_ = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     done = python("-c", program)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_the_example_workload_is_tuned_and_frozen(tilecast):
+    log = ROOT / "examples" / "workload.log"
+    document = tilecast(f"tune --workload {log} --device cpu -k 2 --freeze winners.json --json")
+    assert (document["tuned"], document["frozen"]["entries"], document["skipped"]) == (3, 3, 0)
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (page, name, anchor)

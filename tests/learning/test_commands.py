@@ -195,7 +195,9 @@ def test_the_report_needs_no_other_file_and_a_tables_text_stays_text(tilecast, t
 
 def test_without_matplotlib_the_report_is_refused_before_any_work(tilecast, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    monkeypatch.delitem(sys.modules, "tilecast.learning.report", raising=False)
+    for module in ("learning.report", "files.html_page"):
+        monkeypatch.delitem(sys.modules, f"tilecast.{module}", raising=False)
+    monkeypatch.delattr("tilecast.files.html_page", raising=False)
     assert "report extra" in tilecast("evaluate absent.csv --hardware h100 --report r.html", 2)
 
 
