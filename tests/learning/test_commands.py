@@ -222,7 +222,7 @@ def test_without_matplotlib_the_report_is_refused_before_any_work(tilecast, monk
         ("sweep -o t.csv --device cpu --budget soon", "the budget is 'soon'"),
         ("sweep -o t.csv --device cpu --shapes 0", "0 shapes"),
         ("sweep -o t.csv --device cpu --shapes 2 --workload seen.csv", "drop them or --workload"),
-        ("sweep -o t.csv --device cpu --workload scan.csv", "line 1: 6 cells under 3 columns"),
+        ("sweep -o t.csv --device cpu --workload scan.csv", "no header with M, N and K"),
         ("sweep -o nowhere/t.csv --device cpu --shapes 1", "cannot write"),
         ("tune 8x8x8 --device cpu -k some", "k is 'some'"),
     ],

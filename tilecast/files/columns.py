@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from tilecast.files.numerals import number, whole_number
+from tilecast.files.numerals import not_plain, number, whole_number
 from tilecast.files.sheets import Sheet, printable
 from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning
 from tilecast.kernels.candidate import Candidate
@@ -114,7 +114,9 @@ def row_reader(sheet: Sheet, schema: Schema) -> RowReader:
 
 def _problem_value(name: str, cell: str) -> Value:
     """A size that was read as a name would teach nothing about other sizes."""
-    return number(name, cell) if _PUNCTUATED_NUMBER.fullmatch(cell.strip()) else value_of(cell)
+    if _PUNCTUATED_NUMBER.fullmatch(cell.strip()):
+        raise not_plain(name, cell.strip())
+    return value_of(cell)
 
 
 def gemm_reader(sheet: Sheet, dtype: str) -> Callable[[list[str]], Gemm]:

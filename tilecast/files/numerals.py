@@ -48,7 +48,11 @@ def number(name: str, cell: str) -> float:
         return float(with_point(name, cell))
     if _IN_THOUSANDS.fullmatch(cell):
         return float(re.sub(f"[,{_SPACES}]", "", cell))
-    raise InvalidInputError(
+    raise not_plain(name, cell)
+
+
+def not_plain(name: str, cell: str) -> InvalidInputError:
+    return InvalidInputError(
         f"{name} is {cell[:40]!r}; write a plain number with a decimal point, such as 1234.5"
     )
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from tilecast.files.blas_tables import is_blas_header
@@ -23,7 +26,7 @@ _CONV_LAYOUTS = ("NCHW", "NHWC", "NCDHW", "NDHWC")
 def read_workload(path: Path, dtype: str, layout: str | None) -> Workload:
     """`dtype` and `layout` are for lines that give none. It has at least one problem."""
     defaults = _defaults(dtype, layout)
-    with streamed_lines(path) as rest:
+    with _collector_paused(), streamed_lines(path) as rest:
         first = list(itertools.islice(rest, LINES_ABOVE_HEADER))
         lines = itertools.chain(first, rest)
         # In a script, a comment such as "# batch, m, n, k" is no header.
@@ -41,6 +44,18 @@ def read_workload(path: Path, dtype: str, layout: str | None) -> Workload:
             "of GEMMs or convolutions"
         )
     return workload
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Reading makes no cycles, and searching a million problems for them doubles its time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _is_row_major(names: set[str]) -> bool:
