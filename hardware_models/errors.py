@@ -26,3 +26,10 @@ class TilecastWarning(UserWarning):
 def warn(message: str) -> None:
     """For trouble that lies in no particular line of the caller's."""
     warnings.warn(message, TilecastWarning, stacklevel=1)
+
+
+def printable(text: str) -> str:
+    """A control character from a file must not steer the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

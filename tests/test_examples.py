@@ -32,4 +32,8 @@ def test_every_link_in_the_manual_leads_somewhere():
     for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / name if name else page
-            assert target.exists() and (not anchor or anchor in anchors(target)), (page, name, anchor)
+            assert target.exists() and (not anchor or anchor in anchors(target)), (
+                page,
+                name,
+                anchor,
+            )

@@ -237,3 +237,13 @@ def test_bad_input_gets_one_line_and_loses_nothing(tilecast, tmp_path, line, mes
     (error,) = tilecast(line, 2).splitlines()
     assert message in error
     assert {path: path.read_bytes() for path in tmp_path.glob("*.*")} == before
+
+
+def test_a_files_control_characters_stay_text(tilecast, tmp_path):
+    rows = [row | {"method": row["method"] + "\rx"} for row in scan_rows(12)]
+    write_rows(tmp_path / "odd.csv", [{"W\x1b[2J": row.pop("Width")} | row for row in rows])
+    columns = "--problem 'W\x1b[2J,precision'"
+    assert "\x1b" not in tilecast(f"evaluate odd.csv {columns} --folds 2")
+    tilecast(f"train odd.csv {columns} -o odd.npz")
+    tilecast("predict odd.csv --model odd.npz -o out.csv")
+    assert [row["method"] for row in read_rows(tmp_path / "out.csv")] == [r["method"] for r in rows]

@@ -9,19 +9,23 @@ import time
 from collections.abc import Callable, Iterator
 
 from tilecast.cli.documents import Document
+from tilecast.hardware_models.errors import printable
 
 _SECONDS_BETWEEN_LINES = 5
 
 
 def emit(document: Document, render: Callable[[Document], str], as_json: bool) -> None:
-    output = json.dumps(document, indent=2) if as_json else render(document)
+    if as_json:
+        print(json.dumps(document, indent=2))
+        return
+    output = "\n".join(map(printable, render(document).split("\n")))
     # A name from a user's file may not fit the terminal's encoding.
     encoding = sys.stdout.encoding or "utf-8"
     print(output.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def say(kind: str, message: object) -> None:
-    print(f"tilecast: {kind}: {' '.join(str(message).splitlines())}", file=sys.stderr)
+    print(f"tilecast: {kind}: {printable(' '.join(str(message).splitlines()))}", file=sys.stderr)
 
 
 @contextlib.contextmanager
@@ -33,9 +37,10 @@ def working(message: str) -> Iterator[Callable[[str], None]]:
             yield _logger()
             return
         from rich.console import Console
+        from rich.text import Text
 
-        with Console(stderr=True).status(message) as status:
-            yield status.update
+        with Console(stderr=True).status(Text(message)) as status:
+            yield lambda line: status.update(Text(line))
 
 
 def _logger() -> Callable[[str], None]:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from tabulate import tabulate
 
+from tilecast.cli import documents
 from tilecast.cli.documents import Document
 from tilecast.cli.options import AsJson
 from tilecast.cli.output import emit, say, working
 from tilecast.hardware_models.paths import user_path
-from tilecast.kernels.operands import operation_of
 
 if TYPE_CHECKING:
     from tilecast.files.workloads import Workload
@@ -51,12 +51,7 @@ def warn_of_remarks(file: str, *found: Workload) -> None:
 
 
 def _document(found: Workload) -> Document:
-    problems = [
-        {"op": operation_of(problem)}
-        | {field.name: getattr(problem, field.name) for field in fields(problem)}
-        | {"count": count}
-        for problem, count in found.counts.items()
-    ]
+    problems = [documents.problem(each) | {"count": count} for each, count in found.counts.items()]
     calls = sum(found.counts.values())
     return {"format": found.format, "problems": problems, "calls": calls} | remarks_document(found)
 

@@ -9,8 +9,8 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from tilecast.files.numerals import not_plain, number, whole_number
-from tilecast.files.sheets import Sheet, printable
-from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning
+from tilecast.files.sheets import Sheet
+from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning, printable
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.catalogue import FAMILIES
 from tilecast.kernels.conv.catalogue import CONV_FAMILIES

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tilecast.files.find_db_keys import conv_of_key
-from tilecast.files.sheets import content_of, lines_of, number
+from tilecast.files.numerals import number
+from tilecast.files.sheets import content_of, lines_of
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.kernels.conv.problem import Conv
 from tilecast.predictor.solver_records import Entry, Record

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from html import escape
 from typing import Any
 
-from tilecast.hardware_models.errors import UnavailableError
+from tilecast.hardware_models.errors import UnavailableError, printable
 
 try:
     from matplotlib.figure import Figure
@@ -36,25 +36,25 @@ Plot = tuple[Callable[[Any], None], str]
 def page(title: str, *parts: str) -> str:
     """`parts` come from the other functions here."""
     body = "\n".join(parts)
-    return printable(f"""<!doctype html>
-<html lang="en"><head><meta charset="utf-8"><title>{escape(title)}</title>
+    return f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><title>{_text(title)}</title>
 <meta name="viewport" content="width=device-width, initial-scale=1"><style>{_STYLE}</style></head>
-<body><h1>{escape(title)}</h1>{body}</body></html>
-""")
+<body><h1>{_text(title)}</h1>{body}</body></html>
+"""
 
 
 def paragraph(text: str) -> str:
-    return f"<p>{escape(text)}</p>"
+    return f"<p>{_text(text)}</p>"
 
 
 def note(text: str) -> str:
-    return f'<p class="note">{escape(text)}</p>'
+    return f'<p class="note">{_text(text)}</p>'
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
     """The first row is the header."""
     lines = (
-        "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row)
+        "".join(f"<{tag}>{_text(cell)}</{tag}>" for cell in row)
         for row, tag in zip(rows, ["th", *["td"] * (len(rows) - 1)], strict=True)
     )
     return "<table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>"
@@ -64,9 +64,8 @@ def plots(*each: Plot) -> str:
     return f'<div class="plots">{"".join(_figure(*plot) for plot in each)}</div>'
 
 
-def printable(text: str) -> str:
-    """A file in another encoding may have left undecodable bytes in a name."""
-    return text.encode(errors="replace").decode()
+def _text(text: str) -> str:
+    return escape(printable(" ".join(text.splitlines())))
 
 
 def _figure(draw: Callable[[Any], None], caption: str) -> str:
@@ -76,5 +75,5 @@ def _figure(draw: Callable[[Any], None], caption: str) -> str:
     draw(axes)
     figure.savefig(image, format="png", dpi=_DOTS_PER_INCH, metadata={"Software": None})
     source = "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
-    text = escape(caption)
+    text = _text(caption)
     return f'<figure><img alt="{text}" src="{source}"><figcaption>{text}</figcaption></figure>'

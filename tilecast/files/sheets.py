@@ -11,11 +11,11 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, Any
 
-from tilecast.files.numerals import number as number
 from tilecast.files.numerals import shows_decimal_commas, with_point
-from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.hardware_models.errors import InvalidInputError, printable
 
 # A code fence comes along when a table is copied from a page.
 COMMENTS = ("#", "```")
@@ -99,9 +99,10 @@ def at_line(path: Path, line: int, cause: str, unit: str = "line") -> InvalidInp
     return InvalidInputError(f"{path}, {unit} {line}: {printable(cause)}")
 
 
-def printable(text: str) -> str:
-    """For messages: a control character from a file must not steer the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+def csv_writer(text: io.StringIO) -> Any:
+    """Its rows end in a newline alone. Told so, `csv` would not quote a cell's carriage return."""
+    sink = SimpleNamespace(write=lambda row: text.write(row.removesuffix("\r\n") + "\n"))
+    return csv.writer(sink)
 
 
 def content_of(path: Path, most_bytes: int = _LARGEST_BYTES + 1) -> bytes:

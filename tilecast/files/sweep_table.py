@@ -18,6 +18,7 @@ from tilecast.files.columns import (
     conv_reader,
     gemm_reader,
 )
+from tilecast.files.sheets import csv_writer
 from tilecast.files.tables import FORMAT_VERSION, open_table, origin_of
 from tilecast.hardware_models.errors import InvalidInputError, TilecastError
 from tilecast.kernels.candidate import Candidate
@@ -135,7 +136,7 @@ def _place(trial: Trial) -> tuple[object, ...]:
 
 def _csv(rows: Iterable[Sequence[object]]) -> bytes:
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(rows)
+    csv_writer(text).writerows(rows)
     return text.getvalue().encode()
 
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 from tilecast.files.entries import Entry
-from tilecast.files.sheets import printable
+from tilecast.hardware_models.errors import printable
 from tilecast.kernels.operands import Problem
 
 _MOST_REMEMBERED = 1 << 15

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from tilecast.files.plain_yaml import parse_yaml
-from tilecast.files.sheets import content_of, lines_of, printable
-from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning
+from tilecast.files.sheets import content_of, lines_of
+from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning, printable
 from tilecast.hardware_models.paths import PathLike, user_path
 from tilecast.kernels.dtypes import DTYPES
 from tilecast.kernels.gemm import MAX_ELEMENTS, VECTOR_BYTES

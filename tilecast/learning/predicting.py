@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import gzip
 import io
 from collections import defaultdict
@@ -17,7 +16,7 @@ from tilecast.files.columns import (
     row_reader,
     warn_of_repeats,
 )
-from tilecast.files.sheets import Sheet
+from tilecast.files.sheets import Sheet, csv_writer
 from tilecast.files.tables import open_table
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.hardware_models.hardware import Hardware
@@ -115,7 +114,7 @@ def _gathered(
 ) -> Predictions:
     """For a file that is no table, and whose rows are therefore ours to lay out."""
     text, times, ranks = io.StringIO(), [], []
-    writer = csv.writer(text, lineterminator="\n")
+    writer = csv_writer(text)
     writer.writerow([*header, *PREDICTION_COLUMNS])
     for cells, time_us, rank in rows:
         times.append(time_us)
@@ -137,7 +136,7 @@ def _write(path: Path, sheet: Sheet, schema: Schema, predictions: Predictions) -
     taken = {sheet.names[at] for at in kept}
     added = [f"tilecast_{name}" if name in taken else name for name in PREDICTION_COLUMNS]
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
+    writer = csv_writer(text)
 
     def write(row: list[str], more: Iterable[object]) -> None:
         writer.writerow([*(row[at] for at in kept), *more])

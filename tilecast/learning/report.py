@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilecast.files import html_page
+from tilecast.hardware_models.errors import printable
 from tilecast.learning import scorecard
 from tilecast.predictor.evaluation import KS, MODEL, RANDOM, Evaluation
 
@@ -77,7 +78,7 @@ def _plane(
     columns = [(name, [each[name] for each in sizes]) for name in chosen]
     columns += [("problem", list(range(len(sizes))))] * 2
     for axis, (name, column) in zip("xy", columns, strict=False):
-        getattr(axes, f"set_{axis}label")(html_page.printable(name), parse_math=False)
+        getattr(axes, f"set_{axis}label")(printable(name), parse_math=False)
         getattr(axes, f"set_{axis}scale")("log" if min(column) > 0 else "linear")
     x, y = (column[::-1] for _, column in columns[:2])
     dots = axes.scatter(x, y, c=values[::-1], s=26, edgecolors="#888", linewidths=0.4, **scale)
