@@ -58,9 +58,32 @@ def test_results_layouts_and_gradients_are_pytorchs(
     given = operands(images, filters, channels_last)
     ours, theirs = (with_gradients(f, given, **settings) for f in (tt.conv2d, torch.conv2d))
     assert_close(ours, theirs, **CLOSE)
-    if filters[1] > 1:
-        assert ours[0].is_contiguous() == theirs[0].is_contiguous()
+    assert ours[0].is_contiguous() == theirs[0].is_contiguous()
     assert len({problem.direction for problem, _ in launches}) == len(launches) == 3
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        torch.ones(2, 1, 6, 5).expand(2, 3, 6, 5),
+        torch.ones(6, 5, 3).permute(2, 0, 1),
+        torch.ones(2, 6, 3, 5).permute(0, 2, 3, 1),
+        torch.ones(2, 1, 6, 5).to(memory_format=torch.channels_last),
+        torch.ones(2, 6, 5, 4).permute(0, 3, 1, 2)[:, :3, 1:],
+        torch.ones(2, 1, 1, 1),
+    ],
+)
+def test_the_result_of_a_view_has_pytorchs_strides(x):
+    w = torch.randn(4, x.shape[-3], 3, 3)
+    ours, theirs = (f(x, w, padding=2) for f in (tt.conv2d, torch.conv2d))
+    assert_close(ours, theirs, check_stride=True, **CLOSE)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_swapped_model_can_be_traced_for_any_size():
+    model, x = network(), torch.randn(3, 3, 9, 7)
+    traced = torch.jit.trace(tt.swap_conv2d(copy.deepcopy(model)), torch.randn(2, 3, 8, 8))
+    assert_close(traced(x), model(x), **CLOSE)
 
 
 def test_second_derivatives_and_strided_views():

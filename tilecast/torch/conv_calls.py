@@ -105,9 +105,21 @@ def forward_call(
     if height < 1 or width < 1:
         return None
     # As in PyTorch, either operand's layout carries over to the result.
-    channels_last = bool(x.stride(1) < x.stride(3) or w.stride(1) < w.stride(3))
+    channels_last = _is_channels_last(x) or _is_channels_last(w)
     shape = (n, k, height, width)
     return ConvCall(FORWARD, shape, stride, padding, dilation, groups, channels_last)
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
+    """PyTorch's own rule. A caller may `view` the result, so it must be laid out alike."""
+    sizes, strides = tensor.shape, tensor.stride()
+    span = 1
+    for axis in (1, 3, 2, 0):
+        # Where one image would fit either layout, it counts as channels first.
+        if strides[axis] < span or (axis == 0 and span == strides[1]):
+            return False
+        span = strides[axis] * sizes[axis]
+    return True
 
 
 def _pair(given: Any, least: int) -> tuple[int, int] | None:

@@ -35,7 +35,10 @@ def conv2d(
 ) -> Tensor:
     """As `torch.nn.functional.conv2d`. On a GPU, the kernel adds the bias."""
     settings: tuple[Any, ...] = (stride, padding, dilation, groups)
-    if is_direct(input, weight, bias) or is_dispatchable(input, weight, bias):
+    # `torch.jit.trace` cannot record an operator that takes a computed shape.
+    if is_direct(input, weight, bias) or (
+        is_dispatchable(input, weight, bias) and not torch.jit.is_tracing()
+    ):
         if torch._C._is_any_autocast_enabled():
             input, weight, bias = autocast(input, weight, bias)
         images = input.unsqueeze(0) if input.dim() == 3 else input
