@@ -26,6 +26,8 @@ ROLES = {
     BACKWARD_WEIGHTS: ("x", "y", "w"),
 }
 SHORT_DIRECTIONS = {FORWARD: "fwd", BACKWARD_DATA: "bwd", BACKWARD_WEIGHTS: "wrw"}
+# Vendors' libraries take a stride, a padding and a dilation as 32-bit integers.
+_LARGEST_STEP = 2**31 - 1
 _LAYOUTS = {"NCHW": "NCHW", "NHWC": "NHWC", "NCDHW": "NCHW", "NDHWC": "NHWC"}
 
 
@@ -97,6 +99,9 @@ class Conv:
                 f"{self.groups} groups do not divide c={self.c} and k={self.k}; "
                 "both count every group"
             )
+        for name in ("stride", "padding", "dilation"):
+            if max(getattr(self, name)) > _LARGEST_STEP:
+                raise InvalidInputError(f"the {name} is 2^31 or more; check it")
         steps = zip(self.output_padding, self.stride, self.dilation, strict=True)
         if any(extra >= (max(pair) if self.transposed else 1) for extra, *pair in steps):
             raise InvalidInputError(

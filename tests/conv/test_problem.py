@@ -34,7 +34,7 @@ def test_spellings_of_one_problem_are_equal():
         ({"groups": 3}, "3 groups do not divide"), ({"filter": 8}, "leaves no output"),
         ({"output_padding": 1}, "for a transposed"), ({"dtype": "fp8"}, "cannot be fp8"),
         ({"direction": "up"}, "unknown direction"), ({"layout": "NT"}, "NCHW or NHWC"),
-        ({"n": 2**40}, "over 2\\^40"),
+        ({"n": 2**40}, "over 2\\^40"), ({"stride": 10**400}, "stride is 2\\^31 or more"),
     ],
 )  # fmt: skip
 def test_bad_input_names_the_cause(change, cause):
