@@ -99,6 +99,7 @@ def test_the_short_form_and_a_driver_line_rank_alike(tilecast):
         ("conv 8x8x8", "not a convolution"),
         (f"{SHORT} --layout NT", "NCHW or NHWC"),
         ("MIOpenDriver convfp16 -n 32", "in quotes"),
+        (f"{SHORT} --stride 2", "no option --stride; see --help"),
         (f"{SHORT} --direct-limit -1", "direct_limit is -1"),
     ],
 )
@@ -116,3 +117,10 @@ def test_a_workload_of_convolutions_is_swept_and_a_winner_frozen(tilecast, tmp_p
     tilecast("store freeze -o frozen.json --store one")
     again = tilecast(f"tune {lines[1]} {quick} --frozen frozen.json --json")
     assert (again["winner"]["source"], again["winner"]["id"]) == ("frozen", tuned["winner"]["id"])
+
+
+def test_compile_lists_the_file_of_every_launch(python):
+    pytest.importorskip("triton")
+    command = "compile conv 8x64x28x28 64x3x3 groups=64 --hardware rx9070xt -k 1"
+    said = python("-m", "tilecast", *command.split()).stdout
+    assert said.count(".hsaco") > 1 and "Compiled 1 in" in said

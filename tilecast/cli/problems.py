@@ -23,7 +23,8 @@ def problem_from(
 ) -> Problem:
     """`extra` are the further words, and `gemm` the options that only a GEMM takes."""
     if unknown := [word for word in (shape, *extra) if re.match("-[-a-zA-Z]", word)]:
-        hint = "put a MIOpenDriver line in quotes" if is_conv(shape) else "see --help"
+        is_short = not is_conv(shape) or re.match(r"\s*conv\s*[0-9]", " ".join((shape, *extra)))
+        hint = "see --help" if is_short else "put a MIOpenDriver line in quotes"
         raise InvalidInputError(f"there is no option {unknown[0]}; {hint}")
     text = " ".join((shape, *extra))
     if not is_conv(text):

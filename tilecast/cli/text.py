@@ -106,20 +106,22 @@ def failure(document: Document) -> str:
 
 
 def compilation(document: Document) -> str:
+    built = document["binaries"]
+    # A row for each launch, since a convolution's first may be only a copy.
     rows = [
         [
-            e["kernel"],
-            config_text(e),
+            *((entry["kernel"], config_text(entry)) if e is entry else ("", "")),
             (e["shared_bytes"] or 0) / 1024,
             e["registers"],
             e["spills"],
             e["path"],
         ]
-        for e in document["binaries"]
+        for entry in built
+        for e in (entry, *entry["helpers"])
     ]
     table = _table(rows, ["kernel", "config", "shared KiB", "registers", "spills", "file"])
     failed = [each for each in document["trials"] if each["status"] in FAILURES]
-    summary = f"Compiled {len(rows)} in {document['compile_s']:.1f} s; {document['note']}."
+    summary = f"Compiled {len(built)} in {document['compile_s']:.1f} s; {document['note']}."
     return joined([_heading(document), table, _trials(failed), summary])
 
 
