@@ -69,6 +69,10 @@ class Rankers:
         ranker = self._conv_ranker(problem)
         if wanted is None or wanted in ranker.rows or wanted.family not in self.conv_families:
             return ranker
+        return self.lone_ranker(problem, wanted)
+
+    def lone_ranker(self, problem: Conv, wanted: Candidate) -> ConvRanker:
+        """Of one of our convolution kernels, whether or not the problem's list has it."""
         from tilecast.predictor.conv_rankers import table_ranker
 
         networks = networks_for(self.model, self._hardware)

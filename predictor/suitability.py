@@ -55,7 +55,8 @@ def _shipped_solvers(architecture: str | None) -> Model:
     if architecture is None:
         raise InvalidInputError(f"the model miopen {_ONLY_SOLVERS}")
     if architecture not in SOLVER_ARCHITECTURES:
-        fault = f"and not {architecture}" if "gfx" in architecture else "so give --hardware"
+        advice = "so give --hardware, such as mi210 or mi300x"
+        fault = f"and not {architecture}" if "gfx" in architecture else advice
         raise InvalidInputError(
             f"models of MIOpen's solvers are shipped for {' and '.join(SOLVER_ARCHITECTURES)}, "
             f"{fault}; or train one on a find-db, and give it as --model"

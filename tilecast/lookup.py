@@ -203,7 +203,10 @@ class Lookup:
         if known:
             first = self._known_solution(problem, known)
             found = [first, *(other for other in found if other.candidate != known.candidate)][:k]
-        return Solutions.of(found, len(found) < k, offers.why_nothing(problem))
+        note = offers.why_nothing(problem)
+        if not (found or failed or isinstance(problem, Gemm)) and offers.ranked(problem, 1, False):
+            note = "the filters keep out every candidate that applies"
+        return Solutions.of(found, len(found) < k, note)
 
     def _find_foreign(self, problem: Asked, k: int, scope: Scope | None) -> Solutions:
         ranker = self._offers.rankers.foreign

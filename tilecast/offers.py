@@ -122,6 +122,8 @@ class Offers:
                 "3-D and transposed convolutions run only through the vendor's library, on a GPU "
                 "with PyTorch, and are ranked only by a model of a MIOpen find-db"
             )
+        if not isinstance(problem, Gemm) and not self.families_of("conv"):
+            return "the chosen candidates include no convolution kernel"
         return self.why_no_model()
 
     def why_no_model(self) -> str | None:
@@ -129,7 +131,8 @@ class Offers:
             return (
                 f"there is no model, because the description of {self.hardware.name} has no speeds"
             )
-        bare = [family.name for family in self.own_families if not overrides(family, "cost_us")]
+        foreign = (family for family in self.own_families if not _is_our_conv(family))
+        bare = [family.name for family in foreign if not overrides(family, "cost_us")]
         return f"there is no cost model for {', '.join(bare)}" if bare else None
 
     def is_last_resort(self, candidate: Candidate) -> bool:
@@ -170,11 +173,19 @@ class Offers:
     def solution(
         self, problem: Problem, candidate: Candidate, source: str, time_us: float | None = None
     ) -> Solution:
-        if self._is_unmodelled(problem, candidate):
+        ranker: Any
+        if not self._is_unmodelled(problem, candidate):
+            ranker = self.rankers.ranker_of(problem, candidate)
+        elif (
+            not isinstance(problem, Gemm)
+            and _is_our_conv(candidate.family)
+            and self.offers(problem, candidate)
+        ):
+            ranker = self.rankers.lone_ranker(problem, candidate)
+        else:
             predicted_us = self._cost_us(problem, candidate)
             doubt = _OWN_UNCERTAINTY if predicted_us else None
             return Solution(candidate, problem, source, predicted_us, 0, time_us, doubt)
-        ranker: Any = self.rankers.ranker_of(problem, candidate)
         row = ranker.rows[candidate]
         predicted_us, doubt = ranker.predict(problem, row)
         shared_bytes = ranker.shared_bytes[row]
@@ -240,6 +251,14 @@ def checked_choice(
             check_family(family)
         require_one_operation([*in_use, *(known[:1] if ours or candidates is None else ())])
     return Choice(None if candidates is None else ours, own, naive_last)
+
+
+def _is_our_conv(family: Family) -> bool:
+    if family.operation != "conv":
+        return False
+    from tilecast.kernels.conv.catalogue import CONV_FAMILIES
+
+    return family in CONV_FAMILIES
 
 
 def _listed(given: object) -> list[Any]:

@@ -180,3 +180,36 @@ def test_the_gpu_runtime_checks_times_and_runs_one(gpu_runtime):
     assert {each.status for each in attempted(result)} == {"timed"}
     (a, b, c), expected = (pair := conv_operands(problem))[0].values(), pair[1]
     np.testing.assert_allclose(selector.run(problem, x=a, w=b, y=c, only=only), expected, atol=0.02)
+
+
+def test_chosen_candidates_are_still_ranked_by_the_model():
+    *every, naive = Selector("h100").find_all_solutions(LAYER)
+    few = [*every[::7], naive]
+    selector = Selector("h100", candidates=[each.candidate for each in reversed(few)])
+    found = selector.find_top_solutions(LAYER, 99)
+    assert [each.candidate for each in found] == [each.candidate for each in few]
+    assert found[0].predicted_us == pytest.approx(few[0].predicted_us)
+    assert found.note is None
+    assert not selector.find_top_solutions(replace(LAYER, direction="wrw"))
+
+
+def test_a_choice_of_gemm_kernels_says_why_it_has_no_convolution():
+    selector = Selector("h100", candidates=Selector("h100").candidates[:3])
+    assert "no convolution kernel" in selector.find_top_solutions(LAYER).note
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"filters": Filters(winograd_only=True)},
+        {"filters": Filters(deterministic=True), "model": "miopen"},
+    ],
+)
+def test_an_answer_that_the_filters_emptied_says_so(settings):
+    found = Selector("mi300x", **settings).find_top_solutions(replace(LAYER, direction="wrw"))
+    assert not found and "filters" in found.note
+
+
+def test_miopen_on_another_vendors_gpu_names_hardware_that_would_do():
+    with pytest.raises(InvalidInputError, match="such as mi210 or mi300x"):
+        Selector("h100", model="miopen")
