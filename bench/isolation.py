@@ -6,6 +6,7 @@ import math
 import pickle
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -62,7 +63,7 @@ class IsolatedRuntime:
         self.limits = limits
         self._local, self._families = local, families
         self._start = ("start", _files_of(families), _packed(opener, families))
-        self._spare = spare
+        self._spare, self._interrupted = spare, threading.Event()
         self._worker: WorkerProcess | None = None
         # What the present worker has built for the latest problem.
         self._built: tuple[Problem | None, set[Candidate]] = (None, set())
@@ -74,6 +75,7 @@ class IsolatedRuntime:
         self._dismiss()
         worker = self._spare if self._spare and self._spare.is_alive else WorkerProcess()
         self._spare, self._built = None, (None, set())
+        worker.interrupted = self._interrupted
         self.chore(worker, *self._start)
         worker.channel.families = {family.name: family for family in self._families}
         self._worker = worker
@@ -170,6 +172,10 @@ class IsolatedRuntime:
 
     def run(self, problem: Problem, candidate: Candidate, operands: Mapping[str, object]) -> None:
         self._local.run(problem, candidate, operands)
+
+    def interrupt(self) -> None:
+        """Whichever thread calls the worker, now or later, meets a `KeyboardInterrupt`."""
+        self._interrupted.set()
 
     def close(self) -> None:
         if self._spare:

@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import warnings
 import weakref
@@ -65,6 +66,8 @@ class WorkerProcess:
             )
         members.append(self._process)
         self._owner = os.getpid()
+        # Ctrl-C, for a caller that is not the main thread.
+        self.interrupted = threading.Event()
 
     @property
     def is_alive(self) -> bool:
@@ -101,12 +104,14 @@ class WorkerProcess:
 
     def _receive(self, deadline: float) -> Any:
         try:
-            while not self.channel.connection.poll(_POLL_S):
+            while not (self.interrupted.is_set() or self.channel.connection.poll(_POLL_S)):
                 # A child of the worker may keep the channel open after its death.
                 if self._process.poll() is not None:
                     raise EOFError
                 if time.monotonic() > deadline:
                     raise WorkerDiedError(None)
+            if self.interrupted.is_set():
+                raise KeyboardInterrupt
             return self.channel.receive()
         except (EOFError, OSError):
             raise WorkerDiedError(self._exit_status()) from None

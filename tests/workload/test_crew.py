@@ -1,10 +1,16 @@
 """Several GPUs of one host."""
 
+import os
+import signal
+import subprocess
+import sys
 import threading
+import time
 from collections import Counter
 
 import pytest
 
+from tests.conftest import ROOT
 from tests.recorded import read_rows
 from tests.workload.devices import Gpu, write_list
 from tilecast import DeviceError
@@ -73,3 +79,37 @@ def test_when_every_gpu_is_lost_what_was_finished_is_kept(tilecast, gpus):
     assert "no worker is left" in tilecast(TUNE, status=1)
     gpus(Gpu())
     assert Counter(each["source"] for each in tilecast(TUNE)["problems"])["stored"] == 2
+
+
+STUCK = """
+import os, pathlib, time
+from tilecast import Family
+
+class Stuck(Family):
+    name, on_cpu = "stuck", True
+
+    def build(self, config, problem, tools):
+        pathlib.Path(f"begun-{os.getpid()}").touch()
+        time.sleep(600)
+
+    def launch(self, kernel, problem, buffers): ...
+"""
+
+
+def test_ctrl_c_does_not_wait_for_the_searches_in_hand(tilecast, tmp_path):
+    (tmp_path / "stuck.py").write_text(STUCK)
+    # Two names for the CPU make two workers.
+    line = "tune --workload w.csv --device cpu,CPU --family stuck.py --only stuck"
+    command, environment = [sys.executable, "-m", "tilecast"], os.environ | {"PYTHONPATH": ROOT}
+    process = subprocess.Popen(
+        [*command, *line.split()], stderr=subprocess.PIPE, text=True, env=environment
+    )
+    try:
+        while len(list(tmp_path.glob("begun-*"))) < 2 and process.poll() is None:
+            time.sleep(0.1)
+        process.send_signal(signal.SIGTERM)
+        _, said = process.communicate(timeout=60)
+    finally:
+        process.kill()
+    assert process.returncode == 130 and "Traceback" not in said, said
+    assert not tilecast("store list --json")["entries"]

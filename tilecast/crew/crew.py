@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from tilecast.bench.isolation import IsolatedRuntime
 from tilecast.hardware_models.errors import DeviceError, TilecastError, warn
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.operands import OPERATIONS
@@ -63,6 +64,9 @@ class LocalWorker:
         """The selector restarts its own process, so this loss is the device's."""
 
     def close(self) -> None:
+        # Closing waits for the search in hand, and Ctrl-C reaches only the main thread.
+        if isinstance(runtime := self.selector._device().runtime, IsolatedRuntime):
+            runtime.interrupt()
         self.selector.close()
 
 
