@@ -113,3 +113,22 @@ def test_ctrl_c_does_not_wait_for_the_searches_in_hand(tilecast, tmp_path):
         process.kill()
     assert process.returncode == 130 and "Traceback" not in said, said
     assert not tilecast("store list --json")["entries"]
+
+
+@pytest.mark.parametrize("command", [SWEEP, TUNE])
+def test_a_lost_gpus_problem_is_not_begun_again_after_the_budget(
+    tilecast, gpus, command, tmp_path, monkeypatch
+):
+    write_list(tmp_path / "w.csv", ROWS[:1])
+    now = [time.monotonic()]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+
+    def fail_slowly(problem):
+        now[0] += 100
+        raise DeviceError("it fell off the bus")
+
+    # The first plans, so the second is given the problem.
+    sound, _ = gpus(Gpu(), Gpu(fail_slowly))
+    started = now[0]
+    tilecast(f"{command} --budget 1m")
+    assert now[0] > started and not sound.problems

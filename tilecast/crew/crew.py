@@ -86,21 +86,25 @@ class Crew:
             self._free.put(worker)
 
     def ask(self, function: Callable[..., Outcome], *arguments: Any) -> Outcome:
-        """On the next free worker, which does nothing else meanwhile."""
+        return self.lend(lambda worker: worker.call(function, *arguments))
+
+    def lend(self, job: Callable[[Worker], Outcome]) -> Outcome:
+        """Gives it the next free worker, and another if that one is lost. Either may take long."""
         for _ in range(_MOST_ATTEMPTS):
             worker = self._free.get()
             try:
                 if worker is None or self._is_closed:
                     raise DeviceError("no worker is left; what was finished is kept for a rerun")
-                return worker.call(function, *arguments)
+                return job(worker)
             except DeviceError as error:
                 if worker is None or self._is_closed or (self.is_local and self.size == 1):
                     raise
                 warn(f"{worker.name} is lost, and its work is done again: {error}")
                 worker, last = self._replace(worker), error
             finally:
-                if worker or not self._workers:
-                    self._free.put(worker)
+                with self._lock:
+                    if worker or not self._workers:
+                        self._free.put(worker)
         raise FatalProblemError(f"{_MOST_ATTEMPTS} workers were lost on it; the last: {last}")
 
     def each(self, work: Callable[[Item], Outcome], items: Iterable[Item]) -> Iterator[Outcome]:

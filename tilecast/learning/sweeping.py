@@ -6,10 +6,10 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
-from tilecast.crew.crew import Crew, FatalProblemError, LocalWorker
+from tilecast.crew.crew import Crew, FatalProblemError, LocalWorker, Worker
 from tilecast.files.sweep_table import SweepTable
 from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning, UnavailableError
 from tilecast.hardware_models.paths import PathLike, user_path
@@ -83,14 +83,17 @@ def sweep_on(
     report(state)
     work_left, work_done, measuring_s, is_over = sum(work.values()), 0.0, 0.0, False
 
-    def time_one(problem: Problem) -> _Swept | None:
+    def time_on(problem: Problem, worker: Worker) -> _Swept | None:
         nonlocal is_over
         expected_s = work[problem] * measuring_s / work_done if work_done else 0.0
         if is_over or (budget_s and time.monotonic() - started + expected_s > budget_s):
             is_over = True
             return None
+        return worker.call(_sweep_one, problem)
+
+    def time_one(problem: Problem) -> _Swept | None:
         try:
-            return crew.ask(_sweep_one, problem)
+            return crew.lend(partial(time_on, problem))
         except FatalProblemError as error:
             return _pass_over(problem, error)
 

@@ -7,10 +7,11 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import NamedTuple
 
 from tilecast.bench.ahead import Ahead
-from tilecast.crew.crew import Crew, FatalProblemError
+from tilecast.crew.crew import Crew, FatalProblemError, Worker
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.kernels.operands import Problem
 from tilecast.predictor.model import Model
@@ -93,21 +94,24 @@ class _Run:
         self._refitting = threading.Lock()
 
     def tune(self, task: Task) -> Outcome:
-        problem, calls = task.problem, task.calls
         if self._refit_pays():
             self.refit()
         if self._ahead and self._left_s() > 0:
-            self._ahead.wait_for(problem, self._left_s())
+            self._ahead.wait_for(task.problem, self._left_s())
         try:
-            if (left_s := self._left_s()) > 0:
-                budget_s = left_s if left_s < math.inf else None
-                return self._crew.ask(
-                    steps.tune, problem, calls, self._method, budget_s, self._model
-                )
-            unmeasured = self._method._replace(mode="predict", refresh=False)
-            outcome = self._crew.ask(steps.tune, problem, calls, unmeasured, None, self._model)
+            return self._crew.lend(partial(self._tune_on, task))
         except FatalProblemError as error:
-            return Outcome(problem, calls, "failed", note=str(error))
+            return Outcome(task.problem, task.calls, "failed", note=str(error))
+
+    def _tune_on(self, task: Task, worker: Worker) -> Outcome:
+        """The clock is read only now, since the wait for a worker uses the budget too."""
+        tune = partial(worker.call, steps.tune, task.problem, task.calls)
+        if (left_s := self._left_s()) > 0:
+            budget_s = left_s if left_s < math.inf else None
+            outcome: Outcome = tune(self._method, budget_s, self._model)
+            return outcome
+        outcome = tune(self._method._replace(mode="predict", refresh=False), None, self._model)
+        # With no model there is no pick, and the problem may yet be tuned.
         source = outcome.source if outcome.winner else "predicted"
         return outcome._replace(source=source, note=_OUT_OF_TIME)
 
