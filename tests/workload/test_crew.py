@@ -132,3 +132,16 @@ def test_a_lost_gpus_problem_is_not_begun_again_after_the_budget(
     started = now[0]
     tilecast(f"{command} --budget 1m")
     assert now[0] > started and not sound.problems
+
+
+def test_a_gpu_that_cannot_be_opened_is_done_without_unless_named(tilecast, gpus, monkeypatch):
+    _, sound = gpus(Gpu(), Gpu())
+
+    def open_runtime(name, *_):
+        if name == "cuda:0":
+            raise DeviceError("it is another process's")
+        return sound
+
+    monkeypatch.setattr("tilecast.opening.open_runtime", open_runtime)
+    assert "another process's" in tilecast(f"{SWEEP} --device cuda:0,cuda:1", status=1)
+    assert tilecast(SWEEP)["swept"] == len(ROWS)

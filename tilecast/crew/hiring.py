@@ -7,13 +7,13 @@ from contextlib import ExitStack, closing, contextmanager
 
 from tilecast.crew.crew import Crew, LocalWorker, Worker
 from tilecast.devices import present_gpus
-from tilecast.hardware_models.errors import InvalidInputError
+from tilecast.hardware_models.errors import DeviceError, InvalidInputError, UnavailableError, warn
 from tilecast.opening import StoreChoice
 from tilecast.selector import Selector
 
 # Takes a device and a store. For a cluster, it must survive pickling.
 Opener = Callable[[str, StoreChoice], Selector]
-BACKENDS = ("local", "ray")
+_BACKENDS = ("local", "ray")
 
 
 @contextmanager
@@ -25,8 +25,8 @@ def hired(
     most: int | None = None,
 ) -> Iterator[Crew]:
     """`device` is one, several with commas, or auto for every GPU. It takes at `most` so many."""
-    if backend not in BACKENDS:
-        raise InvalidInputError(f"unknown back end {backend!r}; use {' or '.join(BACKENDS)}")
+    if backend not in _BACKENDS:
+        raise InvalidInputError(f"unknown back end {backend!r}; use {' or '.join(_BACKENDS)}")
     if most is not None and most < 1:
         raise InvalidInputError(f"{most} workers can do nothing; ask for 1 or more")
     with ExitStack() as stack:
@@ -36,9 +36,30 @@ def hired(
 
             workers = [*stack.enter_context(cluster_workers(opener, device, store, most))]
         else:
-            names = _local_names(device)[:most]
-            workers = [LocalWorker(stack.enter_context(opener(n, store)), n) for n in names]
+            workers = _local_workers(stack, opener, device, store, most)
         yield stack.enter_context(closing(Crew(workers)))
+
+
+def _local_workers(
+    stack: ExitStack, opener: Opener, device: str, store: StoreChoice, most: int | None
+) -> list[Worker]:
+    """A GPU that the user did not name may be another's, or broken, and is done without."""
+    workers: list[Worker] = []
+    faults = {}
+    for name in _local_names(device):
+        if len(workers) == most:
+            break
+        try:
+            workers.append(LocalWorker(stack.enter_context(opener(name, store)), name))
+        except (DeviceError, UnavailableError) as error:
+            if device.strip().lower() != "auto":
+                raise
+            faults[name] = error
+    if not workers:
+        raise next(iter(faults.values()))
+    for name, fault in faults.items():
+        warn(f"{name} is left idle: {fault}")
+    return workers
 
 
 def _local_names(device: str) -> list[str]:
