@@ -83,6 +83,14 @@ def test_one_budget_covers_all_and_a_rerun_carries_on(tilecast, gpus, tmp_path, 
     assert [problem.m for problem in gpu.problems] == [4096, 1024]
 
 
+def test_winners_under_a_workspace_limit_are_frozen_by_the_first_run(tilecast, gpus, tmp_path):
+    write_list(tmp_path / "w.csv", [(64, 64, 16384)])
+    gpus()
+    limit = "--workspace-limit 0 --no-warn-of-shortfall --mode full"
+    document = tilecast(f"{TUNE} {limit} --freeze f.json --json")
+    assert document["tuned"] == document["frozen"]["entries"] == 1
+
+
 def test_the_model_is_refined_on_the_way_and_later_problems_use_it(tilecast, gpus, tmp_path, hasty):
     write_list(tmp_path / "w.csv", [(p.m, p.n, p.k) for p in PROBLEMS])
     gpus(Device())

@@ -76,13 +76,13 @@ def tune(
         result = selector.tune(problem, budget_s=budget_s, **method._asdict())
     except (InvalidInputError, TuningError) as error:
         return Outcome(problem, calls, "failed", note=str(error))
-    winner, records = result.winner, selector._device().records
-    first_pick_us, vendor_us = _rivals_us(selector, result, method.scope(selector))
+    winner, records, scope = result.winner, selector._device().records, method.scope(selector)
+    first_pick_us, vendor_us = _rivals_us(selector, result, scope)
     return Outcome(
         *(problem, calls, result.source, winner.candidate, winner.time_us, winner.predicted_us),
         first_pick_us=first_pick_us,
         vendor_us=vendor_us,
-        note=result.incomplete,
+        note=_why_unsettled(selector, result, scope),
         compile_s=result.compile_s,
         measure_s=result.measure_s,
         entries=records.entries(problem),
@@ -91,6 +91,17 @@ def tune(
 
 def refine_if_due(selector: Selector) -> Refinement | None:
     return selector.refine() if selector._refit_is_due() else None
+
+
+def _why_unsettled(selector: Selector, result: TuneResult, scope: Scope) -> str | None:
+    """The store decides: a search that was short of workspace is finished, for that limit."""
+    if result.source != "measured":
+        return result.incomplete
+    if result.record == "unchanged":
+        return "nothing was stored, as one of the kernels builds in no configuration"
+    known = selector._knowledge(result.winner.problem, scope).winner
+    is_settled = known and known.source == "stored" and known.time_us == result.winner.time_us
+    return None if is_settled else result.incomplete
 
 
 def _rivals_us(
