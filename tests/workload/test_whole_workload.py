@@ -165,6 +165,8 @@ def test_it_fails_only_if_no_problem_can_be_tuned(tilecast, gpus, capsys):
         ("tune --workload absent.csv", "absent.csv"),
         ("tune --workload w.csv --freeze w.csv", "not a frozen file"),
         ("tune --workload w.csv --report absent/r.html", "no such folder"),
+        ("tune --workload w.csv --report ./w.csv", "would replace"),
+        ("tune --workload w.csv --report out --freeze out", "would replace"),
         ("tune --workload w.csv --budget 0", "more than 0"),
         ("tune --workload w.csv --mode fast", "unknown mode"),
         ("tune --workload w.csv -k 0", "1 or more"),

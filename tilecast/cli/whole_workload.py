@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import time
 from pathlib import Path
 from typing import NamedTuple
 
-from tilecast import Selector, TuningError
+from tilecast import InvalidInputError, Selector, TuningError
 from tilecast.cli import documents, workload_text
 from tilecast.cli.documents import Document
 from tilecast.cli.engine import Equipment
@@ -76,7 +77,7 @@ def tune(
     as_json: bool,
 ) -> None:
     started = time.monotonic()
-    page, frozen = _checked_outputs(report, freeze)
+    page, frozen = _checked_outputs(source, report, freeze)
     with working("Tuning") as show, hired(equipment, *where) as crew:
         workload = source.read(crew.identity.hardware.default_dtype)
         result = tune_workload(
@@ -93,13 +94,18 @@ def tune(
         raise TuningError(f"no problem could be tuned; the first: {result.outcomes[0].note}")
 
 
-def _checked_outputs(report: str | None, freeze: str | None) -> tuple[Path | None, Path | None]:
+def _checked_outputs(
+    source: Source, report: str | None, freeze: str | None
+) -> tuple[Path | None, Path | None]:
     """Before the long work, and not after it."""
     page = None if report is None else user_path(report, "the report")
     frozen = None if freeze is None else user_path(freeze, "the file to freeze")
     for path in filter(None, (page, frozen)):
         require_writable(path)
     if page:
+        others = filter(None, (user_path(source.path, "the workload"), frozen))
+        if os.path.realpath(page) in map(os.path.realpath, others):
+            raise InvalidInputError(f"the report would replace {page}; give it a name of its own")
         import tilecast.files.html_page  # noqa: F401  (it objects if matplotlib is absent)
     if frozen and frozen.exists():
         read_frozen(frozen)
