@@ -37,6 +37,11 @@ def test_rank_orders_by_count_times_cost_and_agrees_with_single_lookups(tilecast
     assert "nothing was measured" in tilecast("rank --workload w.csv --hardware h100")
 
 
+def test_one_problem_is_singular(tilecast, tmp_path):
+    write_list(tmp_path / "w.csv", [SMALL])
+    assert "1 problem in 1 call," in tilecast("rank --workload w.csv --hardware h100")
+
+
 def test_a_problem_that_the_device_cannot_take_costs_the_rest_nothing(tilecast, tmp_path):
     (tmp_path / "w.csv").write_text("m,n,k,dtype\n512,512,512,fp8\n32,32,32,fp32\n")
     good, bad = tilecast("rank --workload w.csv --hardware a100 --json")["problems"]

@@ -24,6 +24,10 @@ def emit(document: Document, render: Callable[[Document], str], as_json: bool) -
     print(output.encode(encoding, "backslashreplace").decode(encoding))
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def say(kind: str, message: object) -> None:
     print(f"tilecast: {kind}: {printable(' '.join(str(message).splitlines()))}", file=sys.stderr)
 

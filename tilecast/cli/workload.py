@@ -12,7 +12,7 @@ from tabulate import tabulate
 from tilecast.cli import documents
 from tilecast.cli.documents import Document
 from tilecast.cli.options import AsJson
-from tilecast.cli.output import emit, say, working
+from tilecast.cli.output import counted, emit, say, working
 from tilecast.hardware_models.paths import user_path
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def _document(found: Workload) -> Document:
 
 def _text(found: Workload) -> str:
     problems, calls = len(found.counts), sum(found.counts.values())
-    heading = f"{found.format}: {_counted(problems, 'problem')}, {_counted(calls, 'call')}"
+    heading = f"{found.format}: {counted(problems, 'problem')}, {counted(calls, 'call')}"
     rows = [(f"{count:,}", str(problem)) for problem, count in found.counts.items()]
     table = tabulate(rows, ["calls", "problem"], colalign=["right"], disable_numparse=True)
     return "\n\n".join(filter(None, [heading, table, "\n".join(_remarks(found))]))
@@ -68,8 +68,4 @@ def _remarks(found: Workload) -> Iterator[str]:
     for verb, remarks in (("skipped", found.skipped), ("kept", found.notes)):
         for each in remarks:
             where = f"line {each.line}" if each.count == 1 else f"the first is line {each.line}"
-            yield f"{verb} {_counted(each.count, 'line')} ({where}): {each.reason}"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+            yield f"{verb} {counted(each.count, 'line')} ({where}): {each.reason}"

@@ -9,6 +9,7 @@ from tabulate import tabulate
 
 from tilecast.cli.documents import Document
 from tilecast.cli.learning_text import duration
+from tilecast.cli.output import counted
 from tilecast.cli.text import config_text, joined, problem_in
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.workload.outcomes import Outcome
@@ -42,7 +43,9 @@ def ranking(document: Document) -> str:
 def tuning(document: Document) -> str:
     problems, lines = document["problems"], _summary(document)
     if frozen := document["frozen"]:
-        lines.append(f"Froze the winners of {frozen['problems']:,} problems in {frozen['path']}.")
+        lines.append(
+            f"Froze the winners of {counted(frozen['problems'], 'problem')} in {frozen['path']}."
+        )
     if document["report"]:
         lines.append(f"The report is {document['report']}.")
     table = _table(_winners(document)[: _MOST_ROWS + 1], len(problems))
@@ -93,7 +96,9 @@ def _summary(document: Document) -> list[str]:
     lines = [f"Took {duration(document['elapsed_s'])}{workers}{spent and f' ({spent})'}: {counts}."]
     for name, rival in _RIVALS.items():
         if gain := document["gain_over"][name]:
-            scope = f"over the calls of the {gain['problems']:,} problems where it was timed"
+            scope = (
+                f"over the calls of the {counted(gain['problems'], 'problem')} where it was timed"
+            )
             lines.append(f"Gain over {rival}: {gain['ratio']:.3f}x, {scope}.")
     if refits := document["refinements"]:
         adopted = sum(each["adopted"] for each in refits)
@@ -119,7 +124,7 @@ def _heading(document: Document) -> str:
     problems, hardware = document["problems"], document["hardware"]
     calls = sum(each["count"] for each in problems)
     device = f"{hardware['product']}, {hardware['compute_units']} compute units"
-    return f"{len(problems):,} problems in {calls:,} calls, on {device}"
+    return f"{counted(len(problems), 'problem')} in {counted(calls, 'call')}, on {device}"
 
 
 def _problem(entry: Document) -> list[str]:
@@ -144,4 +149,6 @@ def _table(rows: Rows, total: int) -> str:
     alignment = ["left" if name in words else "right" for name in header]
     table = tabulate(body, header, disable_numparse=True, colalign=alignment)
     more = total - len(body)
-    return table + (f"\n... and {more:,} cheaper problems; --json lists them all" if more else "")
+    return table + (
+        f"\n... and {counted(more, 'cheaper problem')}; --json lists them all" if more else ""
+    )
