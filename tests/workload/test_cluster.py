@@ -3,6 +3,7 @@
 import json
 import sys
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 
@@ -86,3 +87,16 @@ def test_without_ray_the_message_names_the_extra(tilecast, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     monkeypatch.delitem(sys.modules, "tilecast.crew.cluster", raising=False)
     assert "ray extra" in tilecast("sweep -o t.csv --backend ray", status=2)
+
+
+def test_only_an_idle_actor_is_waited_for(monkeypatch):
+    pytest.importorskip("ray")
+    from tilecast.crew import cluster
+
+    monkeypatch.setattr(cluster, "ray", ray := Mock())
+    ray.get.return_value = (("a name", None), [], None)
+    busy, idle = (cluster.RayWorker(Mock, Mock(since=lambda seen: (None, 0))) for _ in range(2))
+    idle.greet(0)
+    for worker in (busy, idle, idle):
+        worker.close()
+    assert ray.wait.call_count == 1 and ray.kill.call_count == 3

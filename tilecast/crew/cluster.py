@@ -100,11 +100,14 @@ class RayWorker:
 
     def close(self) -> None:
         if ray.is_initialized():
-            # An idle actor tidies up at once, and a busy one is not waited for.
-            ray.wait([self._actor.close.remote()], timeout=2)
+            # A busy actor would not answer, and a cluster has too many to wait for each.
+            if self._is_idle:
+                self._is_idle = False
+                ray.wait([self._actor.close.remote()], timeout=2)
             ray.kill(self._actor)
 
     def _send(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        self._is_idle = False
         news, self._seen = self._home.since(self._seen)
         return self._actor.call.remote(news, function, arguments)
 
@@ -115,6 +118,7 @@ class RayWorker:
             raise DeviceError(f"the cluster had no room for it within {_START_S:.0f} s") from None
         except ray.exceptions.RayError as error:
             raise DeviceError(" ".join(str(error).split())[-300:]) from None
+        self._is_idle = True
         self._home.take(changes)
         for message in said:
             warn(message)
