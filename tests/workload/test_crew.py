@@ -82,14 +82,14 @@ def test_when_every_gpu_is_lost_what_was_finished_is_kept(tilecast, gpus):
 
 
 STUCK = """
-import os, pathlib, time
+import pathlib, time
 from tilecast import Family
 
 class Stuck(Family):
     name, on_cpu = "stuck", True
 
     def build(self, config, problem, tools):
-        pathlib.Path(f"begun-{os.getpid()}").touch()
+        pathlib.Path("begun").touch()
         time.sleep(600)
 
     def launch(self, kernel, problem, buffers): ...
@@ -105,7 +105,7 @@ def test_ctrl_c_does_not_wait_for_the_searches_in_hand(tilecast, tmp_path):
         [*command, *line.split()], stderr=subprocess.PIPE, text=True, env=environment
     )
     try:
-        while len(list(tmp_path.glob("begun-*"))) < 2 and process.poll() is None:
+        while not (tmp_path / "begun").exists() and process.poll() is None:
             time.sleep(0.1)
         process.send_signal(signal.SIGTERM)
         _, said = process.communicate(timeout=60)

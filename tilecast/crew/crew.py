@@ -63,10 +63,12 @@ class LocalWorker:
     def replacement(self) -> None:
         """The selector restarts its own process, so this loss is the device's."""
 
-    def close(self) -> None:
-        # Closing waits for the search in hand, and Ctrl-C reaches only the main thread.
+    def interrupt(self) -> None:
+        """Closing waits for the search in hand, and Ctrl-C reaches only the main thread."""
         if isinstance(runtime := self.selector._device().runtime, IsolatedRuntime):
             runtime.interrupt()
+
+    def close(self) -> None:
         self.selector.close()
 
 
@@ -122,6 +124,10 @@ class Crew:
     def close(self) -> None:
         with self._lock:
             self._is_closed, workers = True, list(self._workers)
+        # All of them first, as one may be waiting for another's turn on a device.
+        for worker in workers:
+            if isinstance(worker, LocalWorker):
+                worker.interrupt()
         for worker in workers:
             worker.close()
 
