@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import os
+import signal
 import threading
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
@@ -36,7 +39,9 @@ class Ahead:
     ) -> None:
         from joblib.externals import loky
 
-        self._processes = loky.ProcessPoolExecutor(parallel_builds())
+        self._processes = loky.ProcessPoolExecutor(
+            parallel_builds(), initializer=_end_with, initargs=(os.getpid(),)
+        )
         self._threads = ThreadPoolExecutor(parallel_builds())
         self._compiler = TritonCompiler(hardware, BinaryCache(cache), self._processes)
         self._hardware, self._lock = hardware, threading.Lock()
@@ -70,3 +75,16 @@ class Ahead:
 
     def _compile(self, kernel: TritonKernel) -> None:
         self._compiler.compile(kernel)
+
+
+def _end_with(tuner: int) -> None:
+    """A pool's process would wait for work for ever after the tuner was killed."""
+
+    def watch() -> None:
+        while os.getppid() == tuner:
+            time.sleep(1)
+        os._exit(1)
+
+    # Ctrl-C is for the tuner, which then closes the pool.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()

@@ -136,3 +136,17 @@ counts = [len(selector.compile(each, 1).trials[0].binaries) for each in problems
 print(json.dumps([min(counts), "triton" in sys.modules]))
 """
     assert compiling("h100", program) == [1, False]
+
+
+def test_the_processes_that_compile_ahead_end_with_a_killed_tuner(python, tmp_path):
+    program = f"""
+import os, pathlib, signal
+from tilecast import load_hardware
+from tilecast.bench.ahead import Ahead
+
+ahead = Ahead(load_hardware("h100"), pathlib.Path({str(tmp_path)!r}), {{}})
+ahead._processes.submit(os.getpid).result()
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+    # They hold its output open, so this returns only once they have ended.
+    assert python("-c", program).returncode == -9
