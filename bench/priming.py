@@ -8,7 +8,7 @@ from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.family import PRIME
 
-POLICIES = ("off", "abort", "unprimed")
+_POLICIES = ("off", "abort", "unprimed")
 
 
 class PrimingVariant(Candidate):
@@ -32,6 +32,6 @@ class PrimingError(Exception):
 def checked_policy(priming: object) -> str:
     if isinstance(priming, bool):
         return "abort" if priming else "off"
-    if priming not in POLICIES:
-        raise InvalidInputError(f"priming is {priming!r}; use one of {', '.join(POLICIES)}")
+    if priming not in _POLICIES:
+        raise InvalidInputError(f"priming is {priming!r}; use one of {', '.join(_POLICIES)}")
     return str(priming)

@@ -24,7 +24,7 @@ from tilecast.kernels.tiling import Column, Tiling
 
 # A problem of a library, whose types and layout are the library's: M, N, K and batch.
 Size = tuple[int, int, int, int]
-SIZE_NAMES = ("M", "N", "K", "batch")
+_SIZE_NAMES = ("M", "N", "K", "batch")
 UNBOUNDED = 2**62
 
 _OFFSET_LIMIT = 2**32 - 1
@@ -158,7 +158,7 @@ class Library:
     def conditions(self, problem: Gemm) -> list[Condition]:
         c, found = self.columns, []
         ones = np.ones(len(self.kernels), np.int64)
-        for at, (name, size) in enumerate(zip(SIZE_NAMES, size_of(problem), strict=True)):
+        for at, (name, size) in enumerate(zip(_SIZE_NAMES, size_of(problem), strict=True)):
             multiples, key = c.multiples[:, at], name.lower()
             found += [
                 Condition(

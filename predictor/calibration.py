@@ -99,16 +99,16 @@ def calibrated(
     share = min(np.linspace(0, 0.9, 10).tolist(), key=misfit) if typical > _LEAST_SPREAD else 0.0
     shape = np.sqrt(1 - share + share * spread / typical)
     _, groups, counts = np.unique(problems, return_inverse=True, return_counts=True)
-    variance = max(deviation_of(errors / shape) ** 2, prior**2 / len(counts))
+    variance = max(_deviation_of(errors / shape) ** 2, prior**2 / len(counts))
 
     peers = counts[groups]
     centred = errors - problem_means(errors, np.ones(len(errors)), problems)
     own = (centred * np.sqrt(peers / np.maximum(peers - 1, 1)) / shape)[peers > 1]
-    order_share = deviation_of(own) / variance**0.5 if len(counts) > 4 and len(own) else 1.0
+    order_share = _deviation_of(own) / variance**0.5 if len(counts) > 4 and len(own) else 1.0
     return Uncertainty(
         variance * (1 - share), variance * share / typical, min(max(order_share, 0.1), 1.0)
     )
 
 
-def deviation_of(errors: Floats) -> float:
+def _deviation_of(errors: Floats) -> float:
     return float(np.quantile(np.abs(errors), _COVERED)) / _DEVIATIONS

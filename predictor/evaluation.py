@@ -20,7 +20,7 @@ from tilecast.predictor.model import ANALYTICAL, Model
 from tilecast.predictor.rankers import Estimate, rank_table
 
 KS = tuple(range(1, 17))
-MODEL, ANALYTICAL_ONLY = "model", "analytical only"
+MODEL, _ANALYTICAL_ONLY = "model", "analytical only"
 NEAREST, FIXED, RANDOM = "nearest shape", "best fixed list", "random"
 
 # The baselines learn from the table's other problems, with one fold in this many left out.
@@ -97,7 +97,7 @@ def summary(
     scored = table.of(outcomes)
     every: dict[str, Iterable[Outcome]] = {MODEL: outcomes.values()}
     if table.columns is None:
-        every[ANALYTICAL_ONLY] = model_outcomes(ANALYTICAL, hardware, scored).values()
+        every[_ANALYTICAL_ONLY] = model_outcomes(ANALYTICAL, hardware, scored).values()
     # With one problem, they have no other to learn from.
     if len(table.times) > 1:
         every[NEAREST] = _baseline_outcomes(baselines.nearest_shape, table, scored)

@@ -12,7 +12,7 @@ from tilecast.filters import Scope
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.lookup import checked_k
 
-MODES = ("guided", "full", "predict")
+_MODES = ("guided", "full", "predict")
 
 
 class Request(NamedTuple):
@@ -32,12 +32,17 @@ class Request(NamedTuple):
 def checked_request(
     k: Any, mode: str, scope: Scope, refresh: bool, budget_s: Any, priming: Any, keep_binaries: bool
 ) -> Request:
-    count, deadline = None if k == "auto" else checked_k(k), math.inf
-    if mode not in MODES:
-        raise InvalidInputError(f"unknown mode {mode!r}; use one of {', '.join(MODES)}")
+    count = None if k == "auto" else checked_k(k)
+    if mode not in _MODES:
+        raise InvalidInputError(f"unknown mode {mode!r}; use one of {', '.join(_MODES)}")
     if refresh and mode == "predict":
         raise InvalidInputError("predict mode measures nothing; refresh with guided or full")
-    if budget_s is not None:
-        require_number("the budget", budget_s, "of seconds above 0", lambda x: x > 0)
-        deadline = time.monotonic() + budget_s
+    deadline = deadline_of(budget_s, time.monotonic())
     return Request(count, mode, scope, refresh, deadline, checked_policy(priming), keep_binaries)
+
+
+def deadline_of(budget_s: float | None, started: float) -> float:
+    if budget_s is None:
+        return math.inf
+    require_number("the budget", budget_s, "of seconds above 0", lambda x: x > 0)
+    return started + budget_s

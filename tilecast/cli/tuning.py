@@ -185,13 +185,14 @@ def tune(
     )
     if shape is None:
         from tilecast.cli import whole_workload as whole
+        from tilecast.workload.steps import Method
 
         with engine.logging_to(log):
             whole.tune(
                 equipment,
                 whole.Where(device, store, backend, workers),
                 whole.Source(str(workload), dtype, layout),
-                whole.Method(count, mode, refresh, only, workspace_limit, priming),
+                Method(count, mode, refresh, only, workspace_limit, priming),
                 budget_s=budget_s,
                 refine=refine and model is None,
                 report=report,

@@ -26,8 +26,6 @@ from tilecast.workload.outcomes import Outcome, WorkloadResult
 from tilecast.workload.steps import Method
 from tilecast.workload.tuning import tune_workload
 
-__all__ = ["Method", "Source", "Where", "rank", "tune"]
-
 
 class Source(NamedTuple):
     path: str

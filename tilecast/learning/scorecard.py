@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilecast.predictor.evaluation import Evaluation
 
-SHOWN_KS = (1, 3, 5, 8)
+_SHOWN_KS = (1, 3, 5, 8)
 WORST_SHOWN = 5
 LEGEND = (
     "Efficiency at k is the best measured time over the best among the first k picks: a geometric "
@@ -23,9 +23,9 @@ def heading(evaluation: Evaluation) -> str:
 def ranking_rows(evaluation: Evaluation) -> list[list[str]]:
     """The first row is the header, here and below."""
     tails = ["p5 at 1", "p5 at 5", "worst at 5"]
-    rows = [["ranking", *(f"at {k}" for k in SHOWN_KS), *tails, "time error", "within 2 sd"]]
+    rows = [["ranking", *(f"at {k}" for k in _SHOWN_KS), *tails, "time error", "within 2 sd"]]
     for name, each in evaluation.rankings.items():
-        scores = [each.efficiency[k] for k in SHOWN_KS]
+        scores = [each.efficiency[k] for k in _SHOWN_KS]
         scores += [each.percentile_5[1], each.percentile_5[5], each.worst[5]]
         shares = ("" if v is None else f"{v:.1%}" for v in (each.time_error, each.within_2_sigma))
         rows.append([name, *(f"{score:.3f}" for score in scores), *shares])
@@ -33,7 +33,7 @@ def ranking_rows(evaluation: Evaluation) -> list[list[str]]:
 
 
 def worst_rows(evaluation: Evaluation) -> list[list[str]]:
-    return [["worst problems", *(f"at {k}" for k in SHOWN_KS)]] + [
-        [each.name, *(f"{each.outcome.efficiencies[k - 1]:.3f}" for k in SHOWN_KS)]
+    return [["worst problems", *(f"at {k}" for k in _SHOWN_KS)]] + [
+        [each.name, *(f"{each.outcome.efficiencies[k - 1]:.3f}" for k in _SHOWN_KS)]
         for each in evaluation.problems[:WORST_SHOWN]
     ]

@@ -20,7 +20,7 @@ from tilecast.kernels.trial import Trial
 from tilecast.ledger import unbuildable_family
 from tilecast.offers import Offers
 from tilecast.predictor.provenance import Provenance
-from tilecast.request import Request
+from tilecast.request import Request, deadline_of
 from tilecast.results import TuningError
 from tilecast.selector import Selector
 from tilecast.store.stored_trials import provenance_of
@@ -71,8 +71,7 @@ def sweep_on(
 ) -> SweepProgress:
     """Only this thread writes the table, so a problem that is done again is recorded once."""
     started = time.monotonic()
-    if budget_s is not None and not budget_s > 0:
-        raise InvalidInputError(f"the budget is {budget_s!r} seconds; give more than 0")
+    deadline = deadline_of(budget_s, started)
     path = user_path(output, "the output")
     families, provenance, wanted = crew.ask(_plan, list(problems))
     table = SweepTable(path, families, provenance)
@@ -86,7 +85,7 @@ def sweep_on(
     def time_on(problem: Problem, worker: Worker) -> _Swept | None:
         nonlocal is_over
         expected_s = work[problem] * measuring_s / work_done if work_done else 0.0
-        if is_over or (budget_s and time.monotonic() - started + expected_s > budget_s):
+        if is_over or time.monotonic() + expected_s > deadline:
             is_over = True
             return None
         return worker.call(_sweep_one, problem)

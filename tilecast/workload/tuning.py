@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from tilecast.bench.ahead import Ahead
 from tilecast.crew.crew import Crew, FatalProblemError, Worker
-from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.kernels.operands import Problem
 from tilecast.predictor.model import Model
+from tilecast.request import deadline_of
 from tilecast.results import Refinement
 from tilecast.settings import Settings
 from tilecast.workload import steps
@@ -50,8 +50,7 @@ def tune_workload(
     Each result is stored as it comes, so a later call carries on. Problems that the budget does
     not reach get the model's pick.
     """
-    if budget_s is not None and not budget_s > 0:
-        raise InvalidInputError(f"the budget is {budget_s!r} seconds; give more than 0")
+    deadline = deadline_of(budget_s, started)
     tasks = crew.ask(steps.plan, dict(counts), method)
     outcomes = {task.problem: task.outcome for task in tasks if task.outcome}
     waiting = [task for task in tasks if not task.outcome]
@@ -59,7 +58,7 @@ def tune_workload(
         ahead = _compiling_ahead(crew, waiting, method)
         if ahead:
             stack.enter_context(closing(ahead))
-        run = _Run(crew, method, started, started + (budget_s or math.inf), refine, ahead)
+        run = _Run(crew, method, started, deadline, refine, ahead)
         run.left, began = len(waiting), time.monotonic()
         progress(Progress(len(outcomes), len(tasks), began - started, None))
         for count, outcome in enumerate(crew.each(run.tune, waiting), 1):
