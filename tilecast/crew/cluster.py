@@ -78,7 +78,7 @@ class RayWorker:
 
     def __init__(self, start: Callable[[], Any], home: Home) -> None:
         self._start, self._home, self._seen = start, home, 0
-        self._actor, self.name = start(), "a worker"
+        self._actor, self.name, self._is_idle = start(), "a worker", False
         self._greeting = self._send(_introduction, ())
 
     def greet(self, deadline: float) -> None:
