@@ -120,18 +120,17 @@ def test_a_lost_gpus_problem_is_not_begun_again_after_the_budget(
     tilecast, gpus, command, tmp_path, monkeypatch
 ):
     write_list(tmp_path / "w.csv", ROWS[:1])
-    now = [time.monotonic()]
-    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    clock, lost_s = time.monotonic, []
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + sum(lost_s))
 
     def fail_slowly(problem):
-        now[0] += 100
+        lost_s.append(100)
         raise DeviceError("it fell off the bus")
 
     # The first plans, so the second is given the problem.
     sound, _ = gpus(Gpu(), Gpu(fail_slowly))
-    started = now[0]
     tilecast(f"{command} --budget 1m")
-    assert now[0] > started and not sound.problems
+    assert lost_s and not sound.problems
 
 
 def test_a_gpu_that_cannot_be_opened_is_done_without_unless_named(tilecast, gpus, monkeypatch):
