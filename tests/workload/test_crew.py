@@ -1,10 +1,16 @@
 """Several GPUs of one host."""
 
+import os
+import signal
+import subprocess
+import sys
 import threading
+import time
 from collections import Counter
 
 import pytest
 
+from tests.conftest import ROOT
 from tests.recorded import read_rows
 from tests.workload.devices import Gpu, write_list
 from tilecast import DeviceError
@@ -73,3 +79,68 @@ def test_when_every_gpu_is_lost_what_was_finished_is_kept(tilecast, gpus):
     assert "no worker is left" in tilecast(TUNE, status=1)
     gpus(Gpu())
     assert Counter(each["source"] for each in tilecast(TUNE)["problems"])["stored"] == 2
+
+
+STUCK = """
+import pathlib, time
+from tilecast import Family
+
+class Stuck(Family):
+    name, on_cpu = "stuck", True
+
+    def build(self, config, problem, tools):
+        pathlib.Path("begun").touch()
+        time.sleep(600)
+
+    def launch(self, kernel, problem, buffers): ...
+"""
+
+
+def test_ctrl_c_does_not_wait_for_the_searches_in_hand(tilecast, tmp_path):
+    (tmp_path / "stuck.py").write_text(STUCK)
+    # Two names for the CPU make two workers.
+    line = "tune --workload w.csv --device cpu,CPU --family stuck.py --only stuck"
+    command, environment = [sys.executable, "-m", "tilecast"], os.environ | {"PYTHONPATH": ROOT}
+    process = subprocess.Popen(
+        [*command, *line.split()], stderr=subprocess.PIPE, text=True, env=environment
+    )
+    try:
+        while not (tmp_path / "begun").exists() and process.poll() is None:
+            time.sleep(0.1)
+        process.send_signal(signal.SIGTERM)
+        _, said = process.communicate(timeout=60)
+    finally:
+        process.kill()
+    assert process.returncode == 130 and "Traceback" not in said, said
+    assert not tilecast("store list --json")["entries"]
+
+
+@pytest.mark.parametrize("command", [SWEEP, TUNE])
+def test_a_lost_gpus_problem_is_not_begun_again_after_the_budget(
+    tilecast, gpus, command, tmp_path, monkeypatch
+):
+    write_list(tmp_path / "w.csv", ROWS[:1])
+    clock, lost_s = time.monotonic, []
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + sum(lost_s))
+
+    def fail_slowly(problem):
+        lost_s.append(100)
+        raise DeviceError("it fell off the bus")
+
+    # The first plans, so the second is given the problem.
+    sound, _ = gpus(Gpu(), Gpu(fail_slowly))
+    tilecast(f"{command} --budget 1m")
+    assert lost_s and not sound.problems
+
+
+def test_a_gpu_that_cannot_be_opened_is_done_without_unless_named(tilecast, gpus, monkeypatch):
+    _, sound = gpus(Gpu(), Gpu())
+
+    def open_runtime(name, *_):
+        if name == "cuda:0":
+            raise DeviceError("it is another process's")
+        return sound
+
+    monkeypatch.setattr("tilecast.opening.open_runtime", open_runtime)
+    assert "another process's" in tilecast(f"{SWEEP} --device cuda:0,cuda:1", status=1)
+    assert tilecast(SWEEP)["swept"] == len(ROWS)

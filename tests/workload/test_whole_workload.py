@@ -37,6 +37,11 @@ def test_rank_orders_by_count_times_cost_and_agrees_with_single_lookups(tilecast
     assert "nothing was measured" in tilecast("rank --workload w.csv --hardware h100")
 
 
+def test_one_problem_is_singular(tilecast, tmp_path):
+    write_list(tmp_path / "w.csv", [SMALL])
+    assert "1 problem in 1 call," in tilecast("rank --workload w.csv --hardware h100")
+
+
 def test_a_problem_that_the_device_cannot_take_costs_the_rest_nothing(tilecast, tmp_path):
     (tmp_path / "w.csv").write_text("m,n,k,dtype\n512,512,512,fp8\n32,32,32,fp32\n")
     good, bad = tilecast("rank --workload w.csv --hardware a100 --json")["problems"]
@@ -81,6 +86,14 @@ def test_one_budget_covers_all_and_a_rerun_carries_on(tilecast, gpus, tmp_path, 
     gpu.problems.clear()
     assert tilecast(f"{TUNE} --freeze f.json --json")["frozen"]["entries"] == 3
     assert [problem.m for problem in gpu.problems] == [4096, 1024]
+
+
+def test_winners_under_a_workspace_limit_are_frozen_by_the_first_run(tilecast, gpus, tmp_path):
+    write_list(tmp_path / "w.csv", [(64, 64, 16384)])
+    gpus()
+    limit = "--workspace-limit 0 --no-warn-of-shortfall --mode full"
+    document = tilecast(f"{TUNE} {limit} --freeze f.json --json")
+    assert document["tuned"] == document["frozen"]["entries"] == 1
 
 
 def test_the_model_is_refined_on_the_way_and_later_problems_use_it(tilecast, gpus, tmp_path, hasty):
@@ -157,7 +170,9 @@ def test_it_fails_only_if_no_problem_can_be_tuned(tilecast, gpus, capsys):
         ("tune --workload absent.csv", "absent.csv"),
         ("tune --workload w.csv --freeze w.csv", "not a frozen file"),
         ("tune --workload w.csv --report absent/r.html", "no such folder"),
-        ("tune --workload w.csv --budget 0", "more than 0"),
+        ("tune --workload w.csv --report ./w.csv", "would replace"),
+        ("tune --workload w.csv --report out --freeze out", "would replace"),
+        ("tune --workload w.csv --budget 0", "above 0"),
         ("tune --workload w.csv --mode fast", "unknown mode"),
         ("tune --workload w.csv -k 0", "1 or more"),
         ("tune --workload w.csv --backend dask", "unknown back end"),

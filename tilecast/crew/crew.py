@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from tilecast.bench.isolation import IsolatedRuntime
 from tilecast.hardware_models.errors import DeviceError, TilecastError, warn
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.operands import OPERATIONS
@@ -62,6 +63,11 @@ class LocalWorker:
     def replacement(self) -> None:
         """The selector restarts its own process, so this loss is the device's."""
 
+    def interrupt(self) -> None:
+        """Closing waits for the search in hand, and Ctrl-C reaches only the main thread."""
+        if isinstance(runtime := self.selector._device().runtime, IsolatedRuntime):
+            runtime.interrupt()
+
     def close(self) -> None:
         self.selector.close()
 
@@ -82,21 +88,25 @@ class Crew:
             self._free.put(worker)
 
     def ask(self, function: Callable[..., Outcome], *arguments: Any) -> Outcome:
-        """On the next free worker, which does nothing else meanwhile."""
+        return self.lend(lambda worker: worker.call(function, *arguments))
+
+    def lend(self, job: Callable[[Worker], Outcome]) -> Outcome:
+        """Gives it the next free worker, and another if that one is lost. Either may take long."""
         for _ in range(_MOST_ATTEMPTS):
             worker = self._free.get()
             try:
                 if worker is None or self._is_closed:
                     raise DeviceError("no worker is left; what was finished is kept for a rerun")
-                return worker.call(function, *arguments)
+                return job(worker)
             except DeviceError as error:
                 if worker is None or self._is_closed or (self.is_local and self.size == 1):
                     raise
                 warn(f"{worker.name} is lost, and its work is done again: {error}")
                 worker, last = self._replace(worker), error
             finally:
-                if worker or not self._workers:
-                    self._free.put(worker)
+                with self._lock:
+                    if worker or not self._workers:
+                        self._free.put(worker)
         raise FatalProblemError(f"{_MOST_ATTEMPTS} workers were lost on it; the last: {last}")
 
     def each(self, work: Callable[[Item], Outcome], items: Iterable[Item]) -> Iterator[Outcome]:
@@ -114,6 +124,10 @@ class Crew:
     def close(self) -> None:
         with self._lock:
             self._is_closed, workers = True, list(self._workers)
+        # All of them first, as one may be waiting for another's turn on a device.
+        for worker in workers:
+            if isinstance(worker, LocalWorker):
+                worker.interrupt()
         for worker in workers:
             worker.close()
 
