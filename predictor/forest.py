@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-LEAF = 255
+_LEAF = 255
 EDGES = 254
 # A leaf holds a whole number of these. Finer ones rank no better, and compress worse.
 LEAF_UNIT = 2.0**-10
@@ -23,7 +23,7 @@ class Forest(NamedTuple):
 
     # The nodes of each tree.
     sizes: Array
-    # For each node, the feature that it tests, or `LEAF`.
+    # For each node, the feature that it tests, or `_LEAF`.
     features: Array
     # For each split, the highest bin that goes left.
     thresholds: Array
@@ -66,7 +66,7 @@ class Forests:
     def is_sound(self, feature_count: int) -> bool:
         """Whether every walk stays in its own tree, and ends."""
         sizes, features, thresholds, leaves = self.joined
-        splits = np.flatnonzero(features != LEAF)
+        splits = np.flatnonzero(features != _LEAF)
         if not (
             min(sizes.min(), self.counts.min()) > 0
             and (self.counts.sum(), sizes.sum()) == (len(sizes), len(features))
@@ -81,7 +81,7 @@ class Forests:
     def _nodes(self) -> tuple[Array, Array, Array, Array, Array]:
         """The roots, and by node: the left child (0 for a leaf), feature, threshold and value."""
         sizes, features, thresholds, leaves = self.joined
-        splits, tree = features != LEAF, np.repeat(np.arange(len(sizes)), sizes)
+        splits, tree = features != _LEAF, np.repeat(np.arange(len(sizes)), sizes)
         # Each earlier split has put two nodes before these children, and each root one.
         left = np.where(splits, 2 * splits.cumsum() + tree - 1, 0)
         threshold, value = np.zeros(len(features), np.uint8), np.zeros(len(features), np.int64)
@@ -111,7 +111,7 @@ def binned(features: Array, edges: Array) -> Array:
 
 def constant(value: float) -> Forest:
     leaves = _in_units(np.array([value]))
-    return Forest(np.ones(1, np.int32), np.full(1, LEAF, np.uint8), np.zeros(0, np.uint8), leaves)
+    return Forest(np.ones(1, np.int32), np.full(1, _LEAF, np.uint8), np.zeros(0, np.uint8), leaves)
 
 
 def exported(fitted: Any) -> Forest:
@@ -128,7 +128,7 @@ def exported(fitted: Any) -> Forest:
         trees.append(
             Forest(
                 np.array([len(nodes)], np.int32),
-                np.where(leaf, LEAF, nodes["feature_idx"]).astype(np.uint8),
+                np.where(leaf, _LEAF, nodes["feature_idx"]).astype(np.uint8),
                 nodes["num_threshold"][~leaf].astype(np.uint8),
                 _in_units(nodes["value"][leaf]),
             )

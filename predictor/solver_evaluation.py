@@ -14,7 +14,7 @@ from tilecast.predictor.solver_model import SolverModel
 from tilecast.predictor.solver_records import Record
 
 KS = (1, 2, 3)
-MODEL, LOOKUP, NEAREST, FIXED = "model", "model, as a lookup", "nearest shape", "fixed order"
+MODEL, _LOOKUP, NEAREST, FIXED = "model", "model, as a lookup", "nearest shape", "fixed order"
 
 # For each record, solvers from best to worst. They may be more or fewer than it lists.
 Orders = list[Sequence[str]]
@@ -51,7 +51,7 @@ class Tally:
             ranking = forecast.among([entry.solver for entry in record.entries])
             self._predicted_us.append(ranking[0][1])
             self._orders[MODEL].append([name for name, _ in ranking])
-            self._orders[LOOKUP].append([name for name, _ in forecast.offered()])
+            self._orders[_LOOKUP].append([name for name, _ in forecast.offered()])
         fixed = _fixed_orders(known)
         usual = [fixed.get(record.conv.direction, ()) for record in scored]
         for near, rest in zip(_nearest(known, scored), usual, strict=True):

@@ -44,6 +44,8 @@ def private_folders(tmp_path, tmp_path_factory, monkeypatch):
     """No test sees the user's store. Compiled kernels are shared between tests, for speed."""
     monkeypatch.setenv("TILECAST_STORE", str(tmp_path / "default-store"))
     monkeypatch.setenv("TILECAST_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+    # Or tests that run side by side would wait for each other's turns on the CPU.
+    monkeypatch.setenv("TILECAST_LOCKS", str(tmp_path_factory.getbasetemp()))
     monkeypatch.setenv("TILECAST_LOCAL", str(tmp_path / "local"))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "triton"))
 

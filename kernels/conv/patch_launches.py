@@ -18,7 +18,7 @@ _SUM_BLOCK, _COPIES_AT_ONCE = 128, 16
 _GEOMETRY = ("taps", "stride", "pad", "gap")
 
 
-def buffer_of(problem: Conv, tensor: str) -> str:
+def _buffer_of(problem: Conv, tensor: str) -> str:
     return "abc"[ROLES[problem.direction].index(tensor)]
 
 
@@ -26,14 +26,14 @@ def matrix_region(problem: Conv, plan: Lowering, tensor: str, chunk: int) -> Reg
     if tensor in plan.parts:
         return plan.region(tensor, chunk * plan.w_step_bytes if tensor == "w" else 0)
     start = 0 if tensor == "w" else _chunk_start(problem, plan, tensor, chunk)
-    return Region(buffer_of(problem, tensor), start * element(problem).itemsize)
+    return Region(_buffer_of(problem, tensor), start * element(problem).itemsize)
 
 
 def image_launch(
     problem: Conv, plan: Lowering, tensor: str, chunk: int, bias: bool = False
 ) -> Launch:
     """Copies a chunk of `x` or `y` to its matrix, or back from there if it is the result."""
-    is_x, is_result = tensor == "x", buffer_of(problem, tensor) == "c"
+    is_x, is_result = tensor == "x", _buffer_of(problem, tensor) == "c"
     channels_last, pointwise = problem.layout == "NHWC", not is_x or is_pointwise(problem)
     channels = (problem.c if is_x else problem.k) // problem.groups
     size, depth = (problem.size, plan.depth) if is_x else (problem.out_size, channels)
@@ -91,7 +91,7 @@ def filter_launch(problem: Conv, plan: Lowering) -> Launch:
         "length": number(length, "i32", math.gcd(length, multiple)),
         "depth": number(plan.depth, "i32", multiple),
     }
-    if buffer_of(problem, "w") != "c":
+    if _buffer_of(problem, "w") != "c":
         grid = (plan.slices * ceil_div(size, _FILTER_BLOCK), 1)
         return launch_of("conv_patches.spread_filters", grid, {**arguments, "block": _FILTER_BLOCK})
     itemsize = 4 if plan.keeps_fp32 else element(problem).itemsize
@@ -117,7 +117,7 @@ def _pointers(
     problem: Conv, plan: Lowering, tensor: str, names: tuple[str, str], chunk: int
 ) -> dict[str, Passed]:
     """To a tensor and to its matrix."""
-    own, kind = buffer_of(problem, tensor), element(problem).triton_name
+    own, kind = _buffer_of(problem, tensor), element(problem).triton_name
     staged = "fp32" if plan.keeps_fp32 and own == "c" else kind
     matrix = Passed(matrix_region(problem, plan, tensor, chunk), f"*{staged}", 16)
     return dict(zip(names, (buffer(own, kind), matrix), strict=True))

@@ -66,11 +66,15 @@ def failure(error: TuningError) -> Document:
 
 
 def compilation(selector: Selector, result: Compilation) -> Document:
-    """A candidate's first binary does its work, and any others finish it."""
+    """One of a candidate's binaries does its work, and any others prepare or finish it."""
     binaries = []
     for trial in (each for each in result.trials if each.status == "compiled"):
+        launched = list(trial.binaries)
+        if operation_of(result.problem) == "conv":
+            # Its copies come first, and need fewer registers than its sums do.
+            launched.sort(key=lambda binary: -(binary.registers or 0))
         main, *helpers = [
-            {name: getattr(binary, name) for name in _BINARY_FIELDS} for binary in trial.binaries
+            {name: getattr(binary, name) for name in _BINARY_FIELDS} for binary in launched
         ] or [dict.fromkeys(_BINARY_FIELDS)]
         binaries.append(candidate(trial.candidate) | main | {"helpers": helpers})
     return _heading(selector, result.problem) | {

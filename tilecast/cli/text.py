@@ -107,7 +107,6 @@ def failure(document: Document) -> str:
 
 def compilation(document: Document) -> str:
     built = document["binaries"]
-    # A row for each launch, since a convolution's first may be only a copy.
     rows = [
         [
             *((entry["kernel"], config_text(entry)) if e is entry else ("", "")),

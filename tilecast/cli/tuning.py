@@ -249,6 +249,9 @@ def compile_top(
     model: ModelFile = None,
     only: engine.Only = None,
     exclude: engine.Exclude = None,
+    disable: engine.Disable = None,
+    winograd_only: engine.WinogradOnly = None,
+    direct_limit: engine.DirectLimit = None,
     workspace_limit: engine.WorkspaceLimit = None,
     as_json: AsJson = False,
 ) -> None:
@@ -257,7 +260,9 @@ def compile_top(
         shape, context.args, dtype, layout, direction, batch=batch, alpha=alpha, beta=beta
     )
     with working(f"Compiling {problem}"):
-        filters = engine.filters(exclude=exclude)
+        filters = engine.filters(
+            exclude=exclude, disable=disable, winograd_only=winograd_only, direct_limit=direct_limit
+        )
         selector = Selector(named_or_present(hardware), cus=cus, model=model, filters=filters)
         built = selector.compile(problem, k, only=only, workspace_limit=workspace_limit)
     emit(documents.compilation(selector, built), text.compilation, as_json)

@@ -76,6 +76,9 @@ def tune(
 ) -> None:
     started = time.monotonic()
     page, frozen = _checked_outputs(source, report, freeze)
+    # Its default dtype is the device's, but a mistyped name need not wait for a cluster.
+    if not os.path.exists(user_path(source.path, "the workload")):
+        raise InvalidInputError(f"there is no workload {source.path}; check the path")
     with working("Tuning") as show, hired(equipment, *where) as crew:
         workload = source.read(crew.identity.hardware.default_dtype)
         result = tune_workload(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tilecast.torch.scaling import FP8, scaled_product
 
-STOCK: dict[str, Callable[..., Tensor]] = {
+_STOCK: dict[str, Callable[..., Tensor]] = {
     "matmul": torch.matmul,
     "bmm": torch.bmm,
     "linear": torch.nn.functional.linear,
@@ -20,7 +20,7 @@ SERVED_DTYPES = {"cuda": (torch.float16, torch.bfloat16, torch.float32), "cpu": 
 
 
 def stock(name: str, a: Tensor, b: Tensor, bias: Tensor | None = None, *scales: Tensor) -> Tensor:
-    return STOCK[name](a, b) if bias is None and not scales else STOCK[name](a, b, bias, *scales)
+    return _STOCK[name](a, b) if bias is None and not scales else _STOCK[name](a, b, bias, *scales)
 
 
 def is_served(a: Tensor, b: Tensor, bias: Tensor | None) -> bool:

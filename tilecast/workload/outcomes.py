@@ -14,7 +14,7 @@ from tilecast.store.entries import Entry
 class Outcome(NamedTuple):
     problem: Problem
     calls: int
-    # "measured", "stored", "predicted" or "failed".
+    # "measured", "stored", "predicted", "failed", or "untried" if there was no time and no pick.
     source: str
     winner: Candidate | None = None
     time_us: float | None = None

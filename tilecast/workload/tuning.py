@@ -111,7 +111,7 @@ class _Run:
             return outcome
         outcome = tune(self._method._replace(mode="predict", refresh=False), None, self._model)
         # With no model there is no pick, and the problem may yet be tuned.
-        source = outcome.source if outcome.winner else "predicted"
+        source = outcome.source if outcome.winner else "untried"
         return outcome._replace(source=source, note=_OUT_OF_TIME)
 
     def refit(self) -> None:
