@@ -23,7 +23,7 @@ from tilecast.kernels.gemm import Variant, variant_of
 from tilecast.kernels.launch import Argument, Launch, Region, Tiles
 from tilecast.kernels.tiled_family import TiledFamily, tiling_of
 from tilecast.kernels.tiling import Column, Tiling
-from tilecast.kernels.triton_families import TritonFamily, TritonSpecialised
+from tilecast.kernels.triton_families import TritonFamily, TritonPersistent, TritonSpecialised
 
 # Enough to get past the best few when all of those are unfit.
 _LONG_LIST = 256
@@ -72,13 +72,19 @@ class AroundGemm(ConvFamily):
         inner, staging = self.inner(config), self.staging(problem)
         if reason := inner.why_not(staging.gemm, hardware):
             return f"its GEMM, {staging.gemm}: {reason}"
-        return self._misfit(inner, staging)
+        return self._misfit(inner, staging, hardware)
 
-    def _misfit(self, inner: Candidate, staging: Staging) -> str | None:
+    def _misfit(self, inner: Candidate, staging: Staging, hardware: Hardware) -> str | None:
         """Why a candidate that can compute the GEMM is of no use here."""
         is_unsplit = isinstance(inner.family, TritonSpecialised) and inner.config["split_k"] == 1
         if staging.keeps_fp32 and is_unsplit:
             return "its GEMM's sums must stay in fp32, which this kernel does only when split"
+        if staging.keeps_fp32 and isinstance(inner.family, TritonPersistent) and hardware.is_hopper:
+            tiling = Tiling(*_tiling(inner, hardware, variant_of(staging.gemm)))
+            # The copy engine takes C's tile from shared memory, at two more bytes an element.
+            need = tiling.shared_bytes + 2 * tiling.block_m * tiling.block_n
+            if need > hardware.limits.shared_bytes_per_block:
+                return "its GEMM's sums must stay in fp32, and then do not fit shared memory"
         return workspace_shortfall(_workspace_bytes(inner, staging), MAX_WORKSPACE_BYTES)
 
     def workspace_bytes(self, config: Config, problem: Conv) -> int:
@@ -92,7 +98,7 @@ class AroundGemm(ConvFamily):
         for count in (self.offered, _LONG_LIST):
             best = best_gemms(staging.gemm, count)
             for each in best:
-                if each.kernel in self.gemms and not self._misfit(each, staging):
+                if each.kernel in self.gemms and not self._misfit(each, staging, hardware):
                     config = dict.fromkeys(self.knobs, 0) | each.config | {"gemm": each.kernel}
                     found[tuple(config.values())] = None
                 if len(found) == self.offered:

@@ -121,3 +121,18 @@ def test_its_version_follows_the_gemms(monkeypatch):
     before = Im2col("forward").version
     monkeypatch.setattr(TritonTiled, "version", "other")
     assert Im2col("forward").version != before
+
+
+def test_a_persistent_tile_that_overflows_shared_memory_in_fp32_is_not_offered():
+    def persistent_tiles(direction):
+        layer = Conv(128, 256, 14, 256, 3, padding=1, dtype="fp16", direction=direction)
+        family, tile = Im2col(layer.direction), {"block_k": 64, "num_warps": 8, "num_stages": 3}
+        configs = (
+            config_of(family, "triton_persistent") | tile | {"block_m": 128, "block_n": n}
+            for n in (128, 256)
+        )
+        layer = replace(layer, layout="NHWC")
+        return [each["block_n"] for each in configs if not family.why_not(each, layer, H100)]
+
+    # Going backward, overlapping patches are added up, so the GEMM writes fp32.
+    assert (persistent_tiles("forward"), persistent_tiles("bwd")) == ([128, 256], [128])
