@@ -1,14 +1,15 @@
 """Refits the analytical model's constants for rank, and prints them. Needs scipy.
 
-python -m benchmarks.calibrate [tiled | families]
+python -m benchmarks.calibrate [tiled | families | conv]
 
 The first stage fits the tiled kernel and the memory system. The second holds those still, and
-fits the other families.
+fits the other families. The third fits what convolutions add.
 """
 
 from __future__ import annotations
 
 import argparse
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from types import ModuleType
@@ -16,12 +17,14 @@ from types import ModuleType
 import numpy as np
 from scipy.optimize import minimize
 
-from benchmarks.tables import Table, split
+from benchmarks.tables import Table, measurements, split
 from tilecast import load_hardware
 from tilecast.kernels import portable_profile, specialised_profile, tiled_profile
+from tilecast.kernels.conv import direct, im2col, implicit_profile
 from tilecast.kernels.gemm import variant_of
 from tilecast.kernels.tiled_family import tiling_of
 from tilecast.predictor import coefficients as memory
+from tilecast.predictor import conv_cost
 from tilecast.predictor.analytical import Sizes, cost, sizes_of
 from tilecast.predictor.measurements import in_order
 
@@ -32,37 +35,26 @@ _FAMILY_WEIGHT = 0.25
 STAGES = {
     "tiled": ((tiled_profile, memory), ("gemm_h100", "varied_h100")),
     "families": ((specialised_profile, portable_profile), ("wide_h100",)),
+    "conv": ((conv_cost, implicit_profile, direct, im2col), ("conv_h100",)),
 }
 
 
-class Rows:
-    """A table's rows for one variant, as arrays."""
+class Rows(ABC):
+    """A table's rows, as arrays."""
 
     def __init__(self, table: Table) -> None:
-        self.variant = variant_of(next(iter(table)))
-        self.candidates = in_order({c for times in table.values() for c in times})
-        place = {candidate: row for row, candidate in enumerate(self.candidates)}
         counts = [len(times) for times in table.values()]
         self.starts = np.cumsum([0, *counts[:-1]])
         self.problem = np.repeat(np.arange(len(table)), counts)
-        self.rows = np.array([place[c] for times in table.values() for c in times])
         self.log_time = np.log([time for times in table.values() for time in times.values()])
         self.regret = self.log_time - np.minimum.reduceat(self.log_time, self.starts)[self.problem]
-        device = self._model().device
-        sizes = np.array([sizes_of(problem, device) for problem in table])
-        self.sizes = Sizes(*np.ascontiguousarray(sizes[self.problem].T))
 
-    def _model(self) -> memory.Coefficients:
-        tiling = tiling_of(self.candidates, H100, self.variant)
-        return memory.coefficients(tiling, H100, self.variant)
+    @abstractmethod
+    def predicted_us(self) -> np.ndarray: ...
 
     def losses(self) -> np.ndarray:
         """For each problem: a soft regret at 1, a soft regret at a few, and a little time error."""
-        model = self._model()
-        paired = memory.CandidateCoefficients(*(column[self.rows] for column in model.candidates))
-        predicted = np.log(
-            cost(model._replace(candidates=paired), self.sizes).total_us, dtype=float
-        )
+        predicted = np.log(self.predicted_us(), dtype=float)
         behind = predicted - np.minimum.reduceat(predicted, self.starts)[self.problem]
         first = self._mean(self.regret, np.exp(-behind / 0.02))
         few = -0.02 * np.log(self._mean(np.exp(-self.regret / 0.02), np.exp(-behind / 0.04)) + 1e-9)
@@ -74,11 +66,44 @@ class Rows:
         return total / np.add.reduceat(weights, self.starts)
 
 
+class GemmRows(Rows):
+    """Of one variant."""
+
+    def __init__(self, table: Table) -> None:
+        super().__init__(table)
+        self.variant = variant_of(next(iter(table)))
+        self.candidates = in_order({c for times in table.values() for c in times})
+        place = {candidate: row for row, candidate in enumerate(self.candidates)}
+        self.rows = np.array([place[c] for times in table.values() for c in times])
+        device = self._model().device
+        sizes = np.array([sizes_of(problem, device) for problem in table])
+        self.sizes = Sizes(*np.ascontiguousarray(sizes[self.problem].T))
+
+    def predicted_us(self) -> np.ndarray:
+        model = self._model()
+        paired = memory.CandidateCoefficients(*(column[self.rows] for column in model.candidates))
+        return cost(model._replace(candidates=paired), self.sizes).total_us
+
+    def _model(self) -> memory.Coefficients:
+        tiling = tiling_of(self.candidates, H100, self.variant)
+        return memory.coefficients(tiling, H100, self.variant)
+
+
+class ConvRows(Rows):
+    def __init__(self, table: Table) -> None:
+        self.table = {p: {c: times[c] for c in in_order(times)} for p, times in table.items()}
+        super().__init__(self.table)
+
+    def predicted_us(self) -> np.ndarray:
+        costs = (conv_cost.conv_cost(p, list(times), H100) for p, times in self.table.items())
+        return np.concatenate([each.total_us for each in costs])
+
+
 def by_variant(table: Table) -> list[Rows]:
     groups: dict[object, Table] = defaultdict(dict)
     for problem, times in table.items():
         groups[variant_of(problem)][problem] = times
-    return [Rows(group) for group in groups.values()]
+    return [GemmRows(group) for group in groups.values()]
 
 
 def by_family(table: Table) -> list[Table]:
@@ -111,11 +136,14 @@ def main() -> None:
     parser.add_argument("--iterations", type=int, default=30)
     arguments = parser.parse_args()
     modules, names = STAGES[arguments.stage]
-    whole = [split(name)[0] for name in names]
-    # A family that seldom wins would be fitted to nothing, so each is also ranked on its own.
-    parts = [] if arguments.stage == "tiled" else by_family(whole[0])
-    tables = [by_variant(table) for table in (*whole, *parts)]
-    weights = [1.0] * len(whole) + [_FAMILY_WEIGHT] * len(parts)
+    if arguments.stage == "conv":
+        tables, weights = [[ConvRows(measurements(names[0]).times)]], [1.0]
+    else:
+        whole = [split(name)[0] for name in names]
+        # A family that seldom wins would be fitted to nothing, so each is also ranked on its own.
+        parts = [] if arguments.stage == "tiled" else by_family(whole[0])
+        tables = [by_variant(table) for table in (*whole, *parts)]
+        weights = [1.0] * len(whole) + [_FAMILY_WEIGHT] * len(parts)
     present = [each for module in modules for each in flatten(module.CONSTANTS)]
     start = np.log([value for _, value in present])
     bounds = [(None, 0 if name.endswith("share") else None) for name, _ in present]

@@ -112,14 +112,18 @@ class Coefficients(NamedTuple):
     device: DeviceCoefficients
 
 
-def coefficients(tiling: Tiling, hardware: Hardware, variant: Variant) -> Coefficients:
+def coefficients(
+    tiling: Tiling, hardware: Hardware, variant: Variant, serial_splits: Column = None
+) -> Coefficients:
+    """`serial_splits` are those that the sum waits for in turn, if not all."""
     limits, speeds, size = hardware.limits, hardware.speeds, variant.itemsize
     assert speeds, "there is no model without speeds"
     cycle_us, dram_us_per_byte = 1 / speeds.clock_mhz, 1e-3 / speeds.dram_gb_per_s
     constants = AMD_CONSTANTS if hardware.vendor == "amd" else CONSTANTS
     split, output = tiling.split_k > 1, variant.output_itemsize
     summed_bytes = PARTIAL_SUM_BYTES * tiling.split_k + output * (1 + variant.reads_c)
-    sum_us = constants.sum_launch_us + constants.sum_split_us * tiling.split_k
+    waits = tiling.split_k if serial_splits is None else serial_splits
+    sum_us = constants.sum_launch_us + constants.sum_split_us * waits
     candidates = CandidateCoefficients(
         block_m=tiling.block_m,
         block_n=tiling.block_n,

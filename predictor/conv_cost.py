@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilecast.hardware_models.hardware import Hardware
+from tilecast.kernels.applicability import PARTIAL_SUM_BYTES
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.conv.family import ConvFamily, Product, Stream
 from tilecast.kernels.conv.problem import Conv
@@ -19,18 +20,25 @@ from tilecast.predictor.coefficients import coefficients
 
 
 class ConvConstants(NamedTuple):
-    """Estimates. The learned correction makes up for them."""
+    """Fitted to an H100's times, and used on every device."""
 
     # Each launch after the first, as a share of the first: they are queued behind it.
-    later_launch_share: float = 0.5
+    later_launch_share: float = 0.83
     # Of the peaks, what a pass with no matrix unit holds.
-    dram_share: float = 0.8
-    vector_share: float = 0.5
+    dram_share: float = 1.0
+    vector_share: float = 0.28
     # Of the load path, for one warp's access however narrow.
-    access_cycles: float = 4.0
+    access_cycles: float = 1.5
     # Blocks that a compute unit needs to keep its memory system busy, and can hold at once.
     saturating_blocks: float = 4.0
-    resident_blocks: float = 8.0
+    resident_blocks: float = 7.8
+    # What a run of bytes costs beyond its length, on the load path and in DRAM.
+    run_load_bytes: float = 24.0
+    run_dram_bytes: float = 16.0
+    # Of a round trip to DRAM, what each step of a block waits for.
+    step_latency: float = 1.6
+    # Where splits are added up many at a time, they delay the sum as if there were at most these.
+    most_serial_splits: float = 4.4
 
 
 CONSTANTS = ConvConstants()
@@ -129,7 +137,14 @@ def _parts(passes: Sequence[Product | Stream], hardware: Hardware, count: int) -
 def _product(product: Product, hardware: Hardware, count: int) -> _Part:
     assert hardware.speeds
     gemm, tiling = product.gemm, product.tiling.spread(count)
-    model = coefficients(tiling, hardware, variant_of(gemm))
+    widening = PARTIAL_SUM_BYTES / variant_of(gemm).output_itemsize if product.writes_fp32 else 1
+    serial = np.minimum(tiling.split_k, CONSTANTS.most_serial_splits)
+    tiling = tiling._replace(store_cycles=tiling.store_cycles * widening)
+    model = coefficients(
+        tiling, hardware, variant_of(gemm), serial if product.sums_at_once else None
+    )
+    written_bytes = model.device.written_bytes_per_element * widening
+    model = model._replace(device=model.device._replace(written_bytes_per_element=written_bytes))
     sizes = analytical.sizes_of(gemm, model.device)
     cost = analytical.cost(model, sizes, (product.a_distinct, product.b_distinct))
     terms = cost.terms._asdict()
@@ -153,10 +168,13 @@ def _stream(stream: Stream, hardware: Hardware) -> _Part:
     terms = {
         "compute": stream.flops * cycle_us / (speeds.vector_flops_per_cycle * c.vector_share),
         "loads": stream.accessed_bytes
+        * (1 + c.run_load_bytes / stream.run_bytes)
         * cycle_us
         * np.maximum(1 / speeds.load_bytes_per_cycle, by_access),
-        "dram": stream.moved_bytes / (1e3 * speeds.dram_gb_per_s * c.dram_share * np.sqrt(busy)),
-        "latency": waves * stream.serial_steps * speeds.dram_latency_ns / 1e3,
+        "dram": stream.moved_bytes
+        * (1 + c.run_dram_bytes / stream.run_bytes)
+        / (1e3 * speeds.dram_gb_per_s * c.dram_share * np.sqrt(busy)),
+        "latency": waves * stream.serial_steps * c.step_latency * speeds.dram_latency_ns / 1e3,
     }
     present = np.asarray(stream.launches) > 0
     terms = {name: us * present for name, us in terms.items()}

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
 
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.applicability import (
@@ -42,9 +44,20 @@ _THIN = 16
 # Backward to the weights: blocks for each compute unit, and the steps that repay a block's sums.
 _FILLS = (3, 8)
 _LEAST_STEPS_PER_SPLIT = 4
-# Instructions, estimated from compiled code: for each product, for each access to an image, and
-# for each sum that a thread starts and finishes.
-_PRODUCT_COST, _ACCESS_COST, _SUM_COST = 2.0, 7.0, 8.0
+
+
+class DirectConstants(NamedTuple):
+    """Instructions. Fitted to an H100's times, starting from counts in compiled code."""
+
+    product: float = 1.2
+    # For each access to an image.
+    access: float = 1.7
+    # For each sum that a thread starts and finishes, and for one that its block then adds up.
+    own_sum: float = 5.3
+    joint_sum: float = 16.0
+
+
+CONSTANTS = DirectConstants()
 
 
 class Direct(TritonConvFamily):
@@ -146,8 +159,10 @@ def _main_pass(knobs: Mapping[str, Column], plan: DirectPlan) -> Stream:
         waits, beside = steps / p.filter[1] + 1, columns * knobs["num_warps"]
     accesses = span * gathered / width + beside / plan.vector
     accessed = steps * (span * gathered + beside) + span * tile
-    instructions = steps * (_PRODUCT_COST * span * tile + _ACCESS_COST * accesses)
-    instructions += _SUM_COST * span * tile
+    instructions = steps * (CONSTANTS.product * span * tile + CONSTANTS.access * accesses)
+    instructions += (CONSTANTS.joint_sum if plan.to_weights else CONSTANTS.own_sum) * span * tile
+    # A tile that spans all the channels runs on into the next pixel.
+    along_channels = np.where(columns < plan.channels, columns, np.inf)
     moved = sum(elements(p, name) for name in "xwy") * itemsize
     return Stream(
         moved + plan.workspace_bytes(knobs["split_k"]),
@@ -157,4 +172,5 @@ def _main_pass(knobs: Mapping[str, Column], plan: DirectPlan) -> Stream:
         blocks=blocks,
         access_bytes=width * itemsize,
         serial_steps=waits,
+        run_bytes=(along_channels if p.layout == "NHWC" else rows) * itemsize,
     )

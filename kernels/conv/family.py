@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -30,6 +31,10 @@ class Product(NamedTuple):
     # Of each operand's bytes, the share that is distinct: patches of an image overlap.
     a_distinct: float = 1.0
     b_distinct: float = 1.0
+    # Whether it writes fp32 for a later pass to add up, whatever the GEMM's dtype.
+    writes_fp32: bool = False
+    # Whether its splits are added up many at a time, and not one after another.
+    sums_at_once: bool = False
 
 
 class Stream(NamedTuple):
@@ -49,6 +54,8 @@ class Stream(NamedTuple):
     serial_steps: Column = 1
     # For a library's call that is several launches, or 0 where a candidate has no such pass.
     launches: Column = 1
+    # Contiguous bytes in one row of a block's tile. Short runs waste part of each cache line.
+    run_bytes: Column = math.inf
 
 
 Pass = Product | Stream

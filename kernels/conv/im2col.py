@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.conv.family import Pass, Stream
@@ -16,8 +17,16 @@ from tilecast.kernels.family import Config
 from tilecast.kernels.launch import Launch
 from tilecast.kernels.tiling import Column
 
-# Index arithmetic for each load or store of a copy.
-_FLOPS_PER_ACCESS = 16
+
+class CopyConstants(NamedTuple):
+    """Index arithmetic for each access. Fitted to an H100's times."""
+
+    gather_flops: float = 39.0
+    # Back from the patches, for each tap that a pixel tries.
+    scatter_flops: float = 48.0
+
+
+CONSTANTS = CopyConstants()
 
 
 class Im2col(AroundTritonGemm):
@@ -71,7 +80,8 @@ def _copy(problem: Conv, plan: Lowering, tensor: str) -> Stream:
     # A pixel tries every tap, whether or not a patch holds it there.
     steps = math.prod(problem.filter) if tensor == "x" and is_result else 1
     accessed = staged + (own if is_result else staged)
-    flops = _FLOPS_PER_ACCESS * (own * steps if is_result else staged) / access
+    work = CONSTANTS.scatter_flops * own * steps if is_result else CONSTANTS.gather_flops * staged
+    flops = work / access
     # A stride can skip most of the input.
     moved = staged + (own if is_result else min(own, staged))
     return Stream(moved, accessed, flops, access_bytes=access, serial_steps=steps)

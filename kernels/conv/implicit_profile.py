@@ -22,17 +22,17 @@ Knobs = Mapping[str, Column]
 
 
 class ImplicitConstants(NamedTuple):
-    """Estimated from compiled code, and not fitted to timings."""
+    """Fitted to an H100's times, starting from counts in compiled code."""
 
     # Instructions to check one access against the image's edges.
-    check_cycles: float = 4.0
+    check_cycles: float = 3.8
     # Instructions to turn one index of K into a tap and a channel, or into a pixel.
-    decode_cycles: float = 12.0
+    decode_cycles: float = 8.1
     # Registers that hold the place of each row that a thread gathers.
     registers_per_access: float = 1.0
     # Finding a tile's pixels, and finding the taps of its phase.
-    start_cycles: float = 150.0
-    phase_cycles: float = 500.0
+    start_cycles: float = 130.0
+    phase_cycles: float = 490.0
     # Index arithmetic for each element that is copied.
     copy_flops: float = 4.0
 
@@ -112,7 +112,7 @@ def implicit_passes(knobs: Knobs, problem: Conv, hardware: Hardware) -> list[Pas
         distinct = (1.0, min(image / (gemm.batch * gemm.n * gemm.k), 1.0))
     else:
         distinct = (min(image / (gemm.batch * gemm.m * gemm.k), 1.0), 1.0)
-    passes.append(Product(gemm, tiling, *distinct))
+    passes.append(Product(gemm, tiling, *distinct, sums_at_once=True))
     if repacked.reorders:
         # With splits, the product's own model counts this launch.
         alone = repacks & (knobs["split_k"] == 1)

@@ -109,10 +109,11 @@ class AroundGemm(ConvFamily):
 
     def product(self, knobs: Mapping[str, Column], problem: Conv, hardware: Hardware) -> Product:
         """Of one chunk."""
-        gemm, rows = self.staging(problem).gemm, zip(*knobs.values(), strict=True)
+        staging, rows = self.staging(problem), zip(*knobs.values(), strict=True)
         inner = [self.inner(dict(zip(knobs, row, strict=True))) for row in rows]
-        tilings = (_tiling(each, hardware, variant_of(gemm)) for each in inner)
-        return Product(gemm, Tiling(*map(np.array, zip(*tilings, strict=True))))
+        tilings = (_tiling(each, hardware, variant_of(staging.gemm)) for each in inner)
+        tiling = Tiling(*map(np.array, zip(*tilings, strict=True)))
+        return Product(staging.gemm, tiling, writes_fp32=staging.keeps_fp32)
 
 
 class AroundTritonGemm(AroundGemm, TritonConvFamily):

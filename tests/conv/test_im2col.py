@@ -1,6 +1,7 @@
 """im2col around the Triton GEMMs, in the interpreter."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
