@@ -17,11 +17,16 @@ from tilecast.kernels.tiling import Column
 from tilecast.predictor.conv_cost import ConvCost, conv_cost
 from tilecast.predictor.conv_features import KIND, REACH, conv_features
 from tilecast.predictor.network import Floats, Network, trust_at
+from tilecast.predictor.ranker import analytical_uncertainty
 from tilecast.predictor.solution import PREDICTED, Ranked, Solution, Solutions
 
-# A guess: it is wide, because families are compared with each other.
-ANALYTICAL_UNCERTAINTY = 0.8
-_ANALYTICAL_ORDER_SHARE = 0.7
+# Set on an H100: a convolution's error over a GEMM's, and the share of it that changes the order.
+_WIDENING, _ANALYTICAL_ORDER_SHARE = 1.55, 0.64
+
+
+def conv_uncertainty(hardware: Hardware) -> float:
+    """The analytical model's. A CPU's is only a guess, and wide enough already."""
+    return analytical_uncertainty(hardware) * (1 if hardware.is_cpu else _WIDENING)
 
 
 class ConvRanker:
@@ -67,7 +72,7 @@ class ConvRanker:
     def order_share(self, uncertainty: float) -> float:
         if not self._networks:
             return _ANALYTICAL_ORDER_SHARE
-        faded = min(uncertainty / ANALYTICAL_UNCERTAINTY, 1) ** 2
+        faded = min(uncertainty / conv_uncertainty(self._hardware), 1) ** 2
         learnt = self._networks[-1].uncertainty.order_share
         return learnt + faded * (_ANALYTICAL_ORDER_SHARE - learnt)
 
@@ -94,7 +99,7 @@ class ConvRanker:
     @cached_property
     def _estimates(self) -> tuple[Floats, Floats]:
         """Every candidate's time, which is 0 with no model, and its uncertainty."""
-        deviations = np.full(len(self.candidates), ANALYTICAL_UNCERTAINTY)
+        deviations = np.full(len(self.candidates), conv_uncertainty(self._hardware))
         if self._cost is None or not self.candidates:
             return np.zeros(len(self.candidates)), deviations
         times = self._cost.total_us

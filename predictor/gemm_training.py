@@ -18,7 +18,7 @@ from tilecast.kernels.gemm import Variant
 from tilecast.kernels.operands import Problem
 from tilecast.predictor import conv_features
 from tilecast.predictor.calibration import Mask, Score, calibrated, hold_out, score
-from tilecast.predictor.conv_ranker import ANALYTICAL_UNCERTAINTY as CONV_UNCERTAINTY
+from tilecast.predictor.conv_ranker import conv_uncertainty
 from tilecast.predictor.conv_rankers import table_ranker
 from tilecast.predictor.correction import MOST_NETWORKS, SHORTLIST, WIDTHS
 from tilecast.predictor.features import REACH, kind_of
@@ -99,7 +99,7 @@ def train_gemm(
     """
     groups = by_variant(measurements.times)
     require_analytical(hardware, [c for group in groups.values() for c in group.candidates])
-    networks, held_rows, held_times = [], [], []
+    networks, truths, held_times = [], [], []
     for kind, rows in _rows_by_kind(measurements, groups, hardware):
         if sum(network.kind == kind for network in base.networks) >= MOST_NETWORKS:
             raise InvalidInputError(f"{base.id} takes no more corrections; train a new model")
@@ -109,11 +109,12 @@ def train_gemm(
             continue
         new = ~np.isin(rows.problems, list(seen))
         is_conv = kind == conv_features.KIND
-        prior = CONV_UNCERTAINTY if is_conv else analytical_uncertainty(hardware)
+        prior = (conv_uncertainty if is_conv else analytical_uncertainty)(hardware)
         network, held, predicted = _fit(kind, rows, rows.predicted_by(base, kind), new, prior, seed)
         networks.append(network._replace(kind=kind))
         if several and (scored := new[held] & rows.shortlisted[held]).any():
-            held_rows.append(unseen := rows.where(held[scored]))
+            unseen = rows.where(held[scored])
+            truths.append((unseen.measured, unseen.slowdowns, unseen.problems))
             others = (unseen.predicted_by(each, kind) for each in (base, *rivals))
             held_times.append([predicted[scored], *others])
     if not networks:
@@ -127,10 +128,9 @@ def train_gemm(
         ranks_catalogue=base.ranks_catalogue and not gemms,
         analytical=analytical_signature(hardware),
     )
-    if not held_rows:
+    if not truths:
         return Fit(model)
-    unseen = _Rows.join(held_rows)
-    truth = (unseen.measured, unseen.slowdowns, unseen.problems)
+    truth = [np.concatenate(column) for column in zip(*truths, strict=True)]
     return Fit(model, tuple(score(each, *truth) for each in np.hstack(held_times)))
 
 

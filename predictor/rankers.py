@@ -17,7 +17,7 @@ from tilecast.kernels.gemm import Gemm, Variant, variant_of
 from tilecast.kernels.operands import Problem
 from tilecast.predictor.model import Model
 from tilecast.predictor.ranker import Ranker
-from tilecast.predictor.suitability import networks_for, shipped_model
+from tilecast.predictor.suitability import networks_for, shipped_model, warn_if_outdated
 
 if TYPE_CHECKING:
     from tilecast.kernels.conv.family import ConvFamily
@@ -98,6 +98,7 @@ class Rankers:
                 return [each.candidate for each in ranker.top(gemm, count)]
             return [ranker.candidates[row] for row in ranker.applicable(gemm, False)[:count]]
 
+        warn_if_outdated(self.model, self.conv_families)
         networks = networks_for(self.model, self._hardware)
         return conv_rankers(self.conv_families, self._hardware, networks, best_gemms)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -11,6 +12,7 @@ from tilecast.hardware_models.errors import InvalidInputError, warn
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.hardware_models.paths import PathLike, user_path
 from tilecast.kernels.catalogue import families_for
+from tilecast.kernels.family import Family
 from tilecast.predictor.model import ANALYTICAL, Model
 from tilecast.predictor.network import Network
 from tilecast.predictor.provenance import Provenance
@@ -127,7 +129,24 @@ def warn_if_unsuited(model: Model, hardware: Hardware, now: Provenance | None = 
         return
     if model.encoding is None:
         _require_kind(model, hardware)
-    differences = _differences(model, hardware, now or Provenance())
+    _warn_of(model, _differences(model, hardware, now or Provenance()))
+
+
+def warn_if_outdated(model: Model, families: Iterable[Family]) -> None:
+    """For convolutions, whose families are loaded only when one is asked about."""
+    _warn_of(model, _other_versions(model, families)[:1])
+
+
+def _other_versions(model: Model, families: Iterable[Family]) -> list[str]:
+    versions = dict(each.partition("@")[::2] for each in model.provenance.kernel_version.split())
+    return [
+        f"on another version of {family.name}"
+        for family in families
+        if family.name in versions and versions[family.name] != family.version
+    ]
+
+
+def _warn_of(model: Model, differences: list[str]) -> None:
     if differences:
         warn(
             f"the model {model.id} was trained {', and '.join(differences)}, so its picks may be "
@@ -161,12 +180,7 @@ def _differences(model: Model, hardware: Hardware, now: Provenance) -> list[str]
         # After a semicolon comes how the samples were counted, which changes no kernel.
         if ours and theirs and ours.partition(";")[0] != theirs.partition(";")[0]
     ]
-    versions = dict(entry.partition("@")[::2] for entry in then.kernel_version.split())
-    found += (
-        f"on another version of {family.name}"
-        for family in families_for(hardware)
-        if versions.get(family.name, family.version) != family.version
-    )
+    found += _other_versions(model, families_for(hardware))
     if hardware.speeds and abs(analytical_signature(hardware) - model.analytical) > 0.01:
         found.append("on another description or version of the analytical model")
     return found

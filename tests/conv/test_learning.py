@@ -5,7 +5,8 @@ import math
 import pytest
 
 import tilecast as tc
-from tests.recorded import read_rows
+from benchmarks.tables import DATA
+from tests.recorded import gemm_rows, read_rows, shapes, write_rows
 from tests.scripted import ScriptedRuntime
 from tilecast import Conv, Gemm, InvalidInputError, Selector
 
@@ -51,6 +52,28 @@ def test_a_trained_model_beats_the_analytical_one_on_new_layers(tables, tmp_path
     gemm = Gemm(512, 512, 512)
     mine, plain = (Selector("h100", model=m).find_top_solutions(gemm) for m in (path, "none"))
     assert list(mine) == list(plain)
+
+
+def test_one_model_learns_gemms_and_convolutions_together(tables, tmp_path, hasty):
+    gemms = write_rows(tmp_path / "gemms.csv", gemm_rows(shapes(slice(6))))
+    training = tc.train([gemms, tables[1]], "h100")
+    assert [each.kind for each in training.model.networks] == ["16-bit", "conv"]
+    assert training.after.problems == 6 + 12
+
+
+def test_a_model_of_older_kernels_warns_only_for_a_convolution(monkeypatch):
+    monkeypatch.setattr("tilecast.kernels.conv.direct.Direct.version", "newer")
+    selector = Selector("h100")
+    selector.find_best_solution(Gemm(8, 8, 8))
+    with pytest.warns(tc.TilecastWarning, match="another version of conv_direct"):
+        selector.find_best_solution(Conv(1, 8, 8, 8, 3))
+
+
+def test_the_shipped_model_ranks_recorded_layers_that_it_never_saw():
+    evaluation = tc.evaluate(DATA / "conv_layers_h100.csv.gz", "h100")
+    assert len(evaluation.problems) == 212 and "none was seen" in evaluation.method
+    ours, plain = (evaluation.rankings[name].efficiency for name in ("model", "analytical only"))
+    assert ours[1] > plain[1] > 0.9 and ours[5] > 0.99 and plain[5] > 0.97
 
 
 def test_predict_ranks_as_a_lookup_does(tables, tmp_path):
