@@ -39,6 +39,7 @@ from tilecast.predictor.measurements import (
 )
 from tilecast.predictor.model import Model, listed
 from tilecast.predictor.network import Floats, Network, trust_at
+from tilecast.predictor.provenance import Provenance
 from tilecast.predictor.ranker import Ranker, analytical_signature, analytical_uncertainty
 from tilecast.predictor.rankers import require_analytical
 
@@ -122,7 +123,7 @@ def train_gemm(
     gemms = {v: group for v, group in groups.items() if not isinstance(v, ConvVariant)}
     model = Model(
         hardware=hardware.name,
-        provenance=measurements.provenance,
+        provenance=_provenance(measurements, base, has_gemms=bool(gemms)),
         networks=(*base.networks, *networks),
         timed=listed(_candidates(base, gemms)),
         ranks_catalogue=base.ranks_catalogue and not gemms,
@@ -132,6 +133,11 @@ def train_gemm(
         return Fit(model)
     truth = [np.concatenate(column) for column in zip(*truths, strict=True)]
     return Fit(model, tuple(score(each, *truth) for each in np.hstack(held_times)))
+
+
+def _provenance(measurements: Measurements, base: Model, has_gemms: bool) -> Provenance:
+    """Convolutions alone leave the base's GEMMs as they were."""
+    return measurements.provenance if has_gemms else measurements.provenance.after(base.provenance)
 
 
 def _reach(kind: str) -> Floats:

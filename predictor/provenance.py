@@ -38,6 +38,12 @@ class Provenance(NamedTuple):
         either = Provenance(*(ours or theirs for ours, theirs in zip(self, other, strict=True)))
         return either._replace(kernel_version=" ".join((mine | others).values()))
 
+    def after(self, earlier: Provenance) -> Provenance:
+        """For a model that adds to an earlier one: other families keep the versions they had."""
+        own = self._by_family
+        kept = (entry for name, entry in earlier._by_family.items() if name not in own)
+        return self._replace(kernel_version=" ".join([*own.values(), *kept]))
+
     @property
     def _by_family(self) -> dict[str, str]:
         return {entry.rpartition("@")[0]: entry for entry in self.kernel_version.split()}

@@ -71,7 +71,8 @@ def refine(
 
     rivals = (current, shelf.default_model(hardware))
     # The current model would have an edge on times that it was refitted to.
-    last = _parts(current)[1] if current.provenance == trials.provenance else ()
+    is_alike = current.provenance == trials.provenance.after(current.provenance)
+    last = _parts(current)[1] if is_alike else ()
     seen = {problem for network in last for problem in network.problems.tolist()}
     count = len(trials.times)
     new = sum(fingerprint(problem) not in seen for problem in trials.times)

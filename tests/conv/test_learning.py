@@ -61,6 +61,16 @@ def test_one_model_learns_gemms_and_convolutions_together(tables, tmp_path, hast
     assert training.after.problems == 6 + 12
 
 
+def test_adding_convolutions_to_a_model_keeps_its_gemms_and_their_versions(tables, hasty):
+    base = Selector("h100").model
+    added = tc.train(tables[1], "h100", model=base).model
+    assert "triton_tiled@" in added.provenance.kernel_version
+    gemm = Gemm(512, 512, 512)
+    assert list(Selector("h100", model=added).find_top_solutions(gemm)) == list(
+        Selector("h100").find_top_solutions(gemm)
+    )
+
+
 def test_a_model_of_older_kernels_warns_only_for_a_convolution(monkeypatch):
     monkeypatch.setattr("tilecast.kernels.conv.direct.Direct.version", "newer")
     selector = Selector("h100")

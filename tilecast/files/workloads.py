@@ -26,7 +26,7 @@ _CONV_LAYOUTS = ("NCHW", "NHWC", "NCDHW", "NDHWC")
 def read_workload(path: Path, dtype: str, layout: str | None) -> Workload:
     """`dtype` and `layout` are for lines that give none. It has at least one problem."""
     defaults = _defaults(dtype, layout)
-    with _collector_paused(), streamed_lines(path) as rest:
+    with collector_paused(), streamed_lines(path) as rest:
         first = list(itertools.islice(rest, LINES_ABOVE_HEADER))
         lines = itertools.chain(first, rest)
         # In a script, a comment such as "# batch, m, n, k" is no header.
@@ -47,8 +47,8 @@ def read_workload(path: Path, dtype: str, layout: str | None) -> Workload:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Reading makes no cycles, and searching a million problems for them doubles its time."""
+def collector_paused() -> Iterator[None]:
+    """A workload's problems hold no cycles, and searching a million for them doubles the time."""
     was_on = gc.isenabled()
     gc.disable()
     try:

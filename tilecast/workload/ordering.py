@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from tilecast.files.workloads import collector_paused
 from tilecast.filters import Scope
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.kernels.operands import Problem
@@ -27,14 +28,15 @@ def by_cost(
 ) -> list[Ranking]:
     """Those with no prediction come last, by their arithmetic."""
     rankings = []
-    for problem, calls in counts.items():
-        try:
-            top = selector._find(problem, k, scope)
-        # One dtype that the device lacks must not cost the rest their answers.
-        except InvalidInputError as error:
-            rankings.append(Ranking(problem, calls, (), str(error)))
-            continue
-        each_us = top[0].predicted_us if top else None
-        rankings.append(Ranking(problem, calls, top, top.note, each_us and calls * each_us))
-    rankings.sort(key=lambda each: (-(each.predicted_us or 0), -each.calls * each.problem.flops))
+    with collector_paused():
+        for problem, calls in counts.items():
+            try:
+                top = selector._find(problem, k, scope)
+            # One dtype that the device lacks must not cost the rest their answers.
+            except InvalidInputError as error:
+                rankings.append(Ranking(problem, calls, (), str(error)))
+                continue
+            each_us = top[0].predicted_us if top else None
+            rankings.append(Ranking(problem, calls, top, top.note, each_us and calls * each_us))
+    rankings.sort(key=lambda r: r.predicted_us or -1 / (r.calls * r.problem.flops), reverse=True)
     return rankings
