@@ -73,13 +73,14 @@ def fresh_times(
 def report(times: dict[Problem, dict[str, float]]) -> None:
     speeds = defaultdict(list)
     for problem, us in times.items():
-        kind = "gemm" if isinstance(problem, Gemm) else problem.direction
-        speeds["guided", "full", "all"].append(us["full"] / us["guided"])
+        kind = "gemm" if isinstance(problem, Gemm) else f"{problem.layout} {problem.direction}"
+        if "guided" in us:
+            speeds["guided", "full", "all"].append(us["full"] / us["guided"])
         for name in (us.keys() - {"vendor"}) if "vendor" in us else ():
             speeds[name, "vendor", kind].append(us["vendor"] / us[name])
     for (ours, theirs, kind), each in sorted(speeds.items()):
         print(
-            f"{ours:11} over {theirs:6} {kind:16} {len(each):4} problems: "
+            f"{ours:11} over {theirs:6} {kind:21} {len(each):4} problems: "
             f"{statistics.geometric_mean(each):.3f} of its speed, from {min(each):.3f} to "
             f"{max(each):.3f}; {sum(speed < 0.95 for speed in each)} below 0.95"
         )

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tilecast.filters import Patterns, Scope
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.gemm import Gemm
 from tilecast.kernels.operands import Problem
 from tilecast.predictor.model import Model
 from tilecast.request import checked_request
@@ -39,7 +41,7 @@ class Method(NamedTuple):
 class Task(NamedTuple):
     problem: Problem
     calls: int
-    # Those that a guided search will time first.
+    # Those to compile before its turn comes.
     shortlist: Sequence[Candidate]
     # For a problem that needs no timing.
     outcome: Outcome | None
@@ -57,6 +59,9 @@ def plan(selector: Selector, counts: Mapping[Problem, int], method: Method) -> l
         is_known = known and selector._settles(problem, known, request, may_build=False)
         is_done = is_known or method.mode == "predict"
         outcome = tune(selector, problem, calls, method) if is_done else None
+        if method.mode == "full" and not is_done:
+            # A GEMM's hundreds of candidates fill the cores by themselves.
+            top = () if isinstance(problem, Gemm) else selector._find(problem, sys.maxsize, scope)
         tasks.append(Task(problem, calls, [each.candidate for each in top], outcome))
     return tasks
 

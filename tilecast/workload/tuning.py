@@ -55,7 +55,7 @@ def tune_workload(
     outcomes = {task.problem: task.outcome for task in tasks if task.outcome}
     waiting = [task for task in tasks if not task.outcome]
     with ExitStack() as stack:
-        ahead = _compiling_ahead(crew, waiting, method)
+        ahead = _compiling_ahead(crew, waiting)
         if ahead:
             stack.enter_context(closing(ahead))
         run = _Run(crew, method, started, deadline, refine, ahead)
@@ -137,10 +137,10 @@ class _Run:
         return self.deadline - time.monotonic()
 
 
-def _compiling_ahead(crew: Crew, waiting: list[Task], method: Method) -> Ahead | None:
-    """Compiling would disturb a CPU's timings, and a full search's own batches fill the cores."""
+def _compiling_ahead(crew: Crew, waiting: list[Task]) -> Ahead | None:
+    """Compiling would disturb a CPU's timings, and a cluster has a cache on each node."""
     hardware, _, is_real = crew.identity
-    if hardware.is_cpu or not (is_real and crew.is_local and method.mode == "guided"):
+    if hardware.is_cpu or not (is_real and crew.is_local):
         return None
     # The workers begin on the first ones at once.
     wanted = {task.problem: task.shortlist for task in waiting[crew.size :]}
