@@ -5,12 +5,13 @@ import math
 import random
 import statistics
 from functools import cache
+from unittest import mock
 
 from benchmarks.tables import measurements
 from tilecast import load_hardware
 from tilecast.kernels.tiled_space import KNOBS
 from tilecast.predictor.evaluation import model_outcomes
-from tilecast.predictor.gemm_training import train_gemm
+from tilecast.predictor.gemm_training import RECIPE, train_gemm
 from tilecast.predictor.measurements import fingerprint
 from tilecast.predictor.model import ANALYTICAL
 
@@ -26,7 +27,9 @@ def shapes(part, name="gemm_h100"):
 @cache
 def trained():
     """A model at full quality, and the shapes that it never saw."""
-    return train_gemm(shapes(slice(400)), H100, ANALYTICAL).model, shapes(slice(400, None))
+    # The first to ask may be a test that has made training hasty.
+    with mock.patch("tilecast.predictor.gemm_training.RECIPE", RECIPE):
+        return train_gemm(shapes(slice(400)), H100, ANALYTICAL).model, shapes(slice(400, None))
 
 
 def efficiency(model, table, k, hardware=H100):

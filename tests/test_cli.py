@@ -122,7 +122,8 @@ def test_hardware_says_what_was_measured_and_what_is_present(tilecast):
         ("tune 64x64x64 --device replay:t.csv", "which GPU", "--hardware"),
         ("tune 64x64x64 --device cpu --store ''", "the store is ''", "give a path"),
         ("rank 64x64x64 --hardware ~nobody-here/x.toml", "cannot read", "check the path"),
-        ("tune", "Missing argument", "--help"),
+        ("tune", "give a problem", "--workload"),
+        ("compile", "Missing argument", "--help"),
         ("tnue", "No such command", "--help"),
     ],
 )
