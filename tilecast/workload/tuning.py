@@ -24,7 +24,7 @@ from tilecast.workload.steps import Method, Task
 # A refit on the way must have problems left to pay for it, and may take this share of the run.
 _LEAST_LEFT_FOR_REFIT, _REFIT_SHARE = 10, 0.2
 # What one is taken to cost until one has been made.
-_FIRST_REFIT_S = 3.0
+_FIRST_REFIT_S = 10.0
 _OUT_OF_TIME = "the budget ran out"
 
 
@@ -64,8 +64,8 @@ def tune_workload(
         for count, outcome in enumerate(crew.each(run.tune, waiting), 1):
             outcomes[outcome.problem], now = outcome, time.monotonic()
             run.left = len(waiting) - count
-            remaining_s = min(run.left * (now - began) / count, max(run.deadline - now, 0))
-            progress(Progress(len(outcomes), len(tasks), now - started, remaining_s))
+            run.remaining_s = min(run.left * (now - began) / count, max(run.deadline - now, 0))
+            progress(Progress(len(outcomes), len(tasks), now - started, run.remaining_s))
     # As after a single problem: a refit takes seconds, which a budget does not have.
     if waiting and refine and budget_s is None:
         run.refit()
@@ -87,6 +87,7 @@ class _Run:
     ) -> None:
         self._crew, self._method, self._refine, self._ahead = crew, method, refine, ahead
         self._started, self.deadline, self.left = started, deadline, 0
+        self.remaining_s = 0.0
         self.refinements: list[Refinement] = []
         self.refit_s, self._last_refit_s = 0.0, _FIRST_REFIT_S
         self._model: Model | None = None
@@ -130,7 +131,8 @@ class _Run:
     def _refit_pays(self) -> bool:
         if not self._refine or self.left < _LEAST_LEFT_FOR_REFIT:
             return False
-        has_share = self.refit_s <= _REFIT_SHARE * (time.monotonic() - self._started)
+        whole_s = time.monotonic() - self._started + self.remaining_s
+        has_share = self.refit_s + self._last_refit_s <= _REFIT_SHARE * whole_s
         return has_share and self._last_refit_s <= _REFIT_SHARE * self._left_s()
 
     def _left_s(self) -> float:
