@@ -8,7 +8,7 @@ import numpy as np
 
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.gemm import Gemm
-from tilecast.kernels.tiling import Column, Tiling, ceil_div, tile_count
+from tilecast.kernels.tiling import Column, Tiling, busy_splits, ceil_div, tile_count
 
 MAX_WORKSPACE_BYTES = 256 << 20
 MAX_GRID_BLOCKS = 2**31 - 1
@@ -53,7 +53,6 @@ def hardware_conditions(tiling: Tiling, hardware: Hardware) -> list[Condition]:
 def problem_conditions(tiling: Tiling, problem: Gemm) -> list[Condition]:
     """`applies` in the C core repeats these."""
     steps = ceil_div(problem.k, tiling.block_k)
-    steps_per_split = ceil_div(steps, tiling.split_k)
     tiles = tile_count(problem, tiling.block_m, tiling.block_n)
     too_small = "is for {} of {{need}} or more; a smaller block does the same work"
     return [
@@ -64,7 +63,7 @@ def problem_conditions(tiling: Tiling, problem: Gemm) -> list[Condition]:
         Condition(
             "split_k",
             tiling.split_k,
-            ceil_div(steps, steps_per_split),
+            busy_splits(steps, tiling.split_k),
             "K has work for only {limit} of its {need} splits",
         ),
         Condition(

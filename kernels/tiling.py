@@ -92,6 +92,11 @@ def ceil_div(count: Column, size: Column) -> Any:
     return -(-count // size)
 
 
+def busy_splits(steps: Column, splits: Column) -> Any:
+    """How many have work, when each but the last takes the same number of steps."""
+    return ceil_div(steps, ceil_div(steps, splits))
+
+
 def tile_count(problem: Gemm, block_m: Column, block_n: Column) -> Any:
     """Over the whole batch."""
     return ceil_div(problem.m, block_m) * ceil_div(problem.n, block_n) * problem.batch

@@ -63,7 +63,7 @@ class Rankers:
         return list(dict.fromkeys([*offered, *own])) if own else offered
 
     def ranker_of(self, problem: Problem, wanted: Candidate | None = None) -> Ranker | ConvRanker:
-        """A convolution's stored winner still runs when a later release no longer lists it."""
+        """A convolution's stored winner runs even if the problem's list lacks it."""
         if isinstance(problem, Gemm):
             return self.ranker(problem)
         ranker = self._conv_ranker(problem)

@@ -198,7 +198,7 @@ class Lookup:
             if len(top) == k:
                 return top
         known, failed = knowledge
-        found = _allowed(offers, problem, min(k + len(failed), sys.maxsize), scope, unranked)
+        found = best_allowed(offers, problem, min(k + len(failed), sys.maxsize), scope, unranked)
         found = [each for each in found if each.candidate not in failed][:k]
         if known:
             first = self._known_solution(problem, known)
@@ -219,7 +219,7 @@ class Lookup:
         return Solutions.of(found, len(found) < k, None)
 
 
-def _allowed(
+def best_allowed(
     offers: Offers, problem: Problem, k: int, scope: Scope | None, unranked: bool
 ) -> list[Solution]:
     """Asks for more until `k` are left, so that one that is kept out takes no place."""

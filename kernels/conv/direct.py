@@ -19,7 +19,7 @@ from tilecast.kernels.conv.direct_plan import DirectPlan
 from tilecast.kernels.conv.family import BestGemms, Pass, Stream, TritonConvFamily
 from tilecast.kernels.conv.problem import Conv
 from tilecast.kernels.family import Config
-from tilecast.kernels.tiling import Column, ceil_div
+from tilecast.kernels.tiling import Column, busy_splits, ceil_div
 
 if TYPE_CHECKING:
     from tilecast.kernels.launch import Launch
@@ -98,7 +98,7 @@ class Direct(TritonConvFamily):
         if not plan.to_weights and (config["span"], splits) != (1, 1):
             return "span and split_k are only for a backward pass to the weights"
         steps = ceil_div(plan.pixels, config["block_pixels"])
-        if (busy := ceil_div(steps, ceil_div(steps, splits))) < splits:
+        if (busy := busy_splits(steps, splits)) < splits:
             return f"the sum has work for only {busy} of its {splits} splits"
         return workspace_shortfall(self.workspace_bytes(config, problem), MAX_WORKSPACE_BYTES)
 
@@ -139,9 +139,8 @@ def _shares(plan: DirectPlan, tile: Row, hardware: Hardware) -> Iterator[Row]:
     for span in spans if plan.depth <= _THIN else spans[:1]:
         tiles = plan.blocks(tile[0], tile[1], span, 1)
         wanted = (fill * hardware.limits.compute_units // tiles for fill in _FILLS)
-        # Rounded so that no split is left without work.
-        lengths = (ceil_div(steps, max(min(splits, most), 1)) for splits in wanted)
-        yield from sorted({(span, ceil_div(steps, length)) for length in lengths})
+        allowed = (max(min(splits, most), 1) for splits in wanted)
+        yield from sorted({(span, busy_splits(steps, splits)) for splits in allowed})
 
 
 def _main_pass(knobs: Mapping[str, Column], plan: DirectPlan) -> Stream:

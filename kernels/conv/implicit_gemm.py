@@ -22,7 +22,7 @@ from tilecast.kernels.conv.implicit_space import KNOBS, implicit_space
 from tilecast.kernels.conv.problem import Conv
 from tilecast.kernels.family import Config
 from tilecast.kernels.gemm import MAX_ELEMENTS
-from tilecast.kernels.tiling import Column, ceil_div
+from tilecast.kernels.tiling import Column, busy_splits, ceil_div
 
 if TYPE_CHECKING:
     from tilecast.kernels.launch import Launch
@@ -59,7 +59,7 @@ class ImplicitGemm(TritonConvFamily):
         if config["repack"] and not plan.copies:
             return "repacking would widen none of its loads"
         steps = ceil_div(plan.sizes[2], config["block_k"])
-        if (busy := ceil_div(steps, ceil_div(steps, splits))) < splits:
+        if (busy := busy_splits(steps, splits)) < splits:
             return f"the sum has work for only {busy} of its {splits} splits"
         if (tiles := plan.tiles(config["block_m"], config["block_n"])) > MAX_GRID_BLOCKS:
             return f"needs {tiles:,} blocks and a launch holds {MAX_GRID_BLOCKS:,}"

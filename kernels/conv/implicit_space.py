@@ -15,7 +15,7 @@ from tilecast.kernels.conv.implicit_profile import accesses, implicit_tiling
 from tilecast.kernels.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, Conv
 from tilecast.kernels.tiled_space import ASYNC_COPY_BYTES
 from tilecast.kernels.tiled_space import KNOBS as GEMM_KNOBS
-from tilecast.kernels.tiling import ceil_div
+from tilecast.kernels.tiling import busy_splits, ceil_div
 
 _MOST_SPLITS = 1024
 _SHAPE = ("block_m", "block_n", "block_k", "num_warps", "num_stages")
@@ -154,5 +154,4 @@ def _splits(plan: Plan, hardware: Hardware, rows: int, columns: int, steps: int)
     room = (MAX_WORKSPACE_BYTES - plan.copied_bytes) // (plan.plane * PARTIAL_SUM_BYTES)
     most = min(steps // _LEAST_STEPS_PER_SPLIT, _MOST_SPLITS, room)
     wanted = (max(min(fill * units // tiles, most), 1) for fill in fills)
-    # Rounded so that no split is left without work.
-    return sorted({ceil_div(steps, ceil_div(steps, splits)) for splits in wanted})
+    return sorted({busy_splits(steps, splits) for splits in wanted})

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from tilecast.kernels.applicability import MAX_WORKSPACE_BYTES
+from tilecast.kernels.conv.addressing import element as element
 from tilecast.kernels.conv.problem import Conv
-from tilecast.kernels.dtypes import DTYPES, Dtype
 from tilecast.kernels.gemm import VECTOR_BYTES, Gemm
 from tilecast.kernels.launch import Region
 from tilecast.kernels.tiling import ceil_div
@@ -60,11 +60,6 @@ def in_fewest_chunks(problem: Conv, plan_for: Callable[[int], Plan], room_bytes:
 def image_elements(problem: Conv) -> int:
     """Of one input or one output, whichever is larger."""
     return max(math.prod(problem.shapes[name][1:]) for name in "xy")
-
-
-def element(problem: Conv) -> Dtype:
-    assert problem.dtype, "the selector settles the dtype"
-    return DTYPES[problem.dtype]
 
 
 def vector_length(problem: Conv) -> int:

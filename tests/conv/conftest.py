@@ -1,31 +1,11 @@
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-
 import pytest
 
-from tilecast import Selector
-from tilecast.bench.builder import parallel_builds
-from tilecast.bench.failures import CandidateError
+from tests.hopper import hopper_selector
 
 
 @pytest.fixture(scope="module")
 def runtime(request, tmp_path_factory):
     """A GPU, with the module's `kernels_of` compiled in one batch."""
-    # It is made before `private_folders` runs.
-    with pytest.MonkeyPatch.context() as patch:
-        for name, folder in (("TILECAST_CACHE", "cache"), ("TRITON_CACHE_DIR", "triton")):
-            patch.setenv(name, str(tmp_path_factory.getbasetemp() / folder))
-        patch.setenv("TILECAST_LOCAL", str(tmp_path_factory.mktemp("local")))
-        with Selector.for_device("cuda", store=False, model="none") as selector:
-            if not selector.hardware.is_hopper:
-                pytest.skip("needs a Hopper GPU")
-            runtime = selector._tuner.runtime
-
-            def compile_one(kernel):
-                # The test that needs the kernel reports this.
-                with suppress(CandidateError):
-                    runtime._compilers.triton.compile(kernel)
-
-            with ThreadPoolExecutor(parallel_builds()) as pool:
-                list(pool.map(compile_one, request.module.kernels_of(selector.hardware)))
-            yield runtime
+    kernels_of = request.module.kernels_of
+    with hopper_selector(tmp_path_factory, lambda each: kernels_of(each.hardware)) as selector:
+        yield selector._tuner.runtime

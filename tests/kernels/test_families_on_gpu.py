@@ -1,15 +1,11 @@
 """Each family against a float64 product on a Hopper GPU. All kernels compile in one batch."""
 
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-
 import numpy as np
 import pytest
 
+from tests.hopper import hopper_selector
 from tests.operands import assert_right, biased_operands, launched, operands
-from tilecast import Gemm, Selector
-from tilecast.bench.builder import parallel_builds
-from tilecast.bench.failures import CandidateError
+from tilecast import Gemm
 
 pytestmark = pytest.mark.gpu
 
@@ -113,24 +109,8 @@ def kernels_of(selector):
 
 @pytest.fixture(scope="module")
 def selector(tmp_path_factory):
-    # It is made before `private_folders` runs.
-    with pytest.MonkeyPatch.context() as patch:
-        for name, folder in (("TILECAST_CACHE", "cache"), ("TRITON_CACHE_DIR", "triton")):
-            patch.setenv(name, str(tmp_path_factory.getbasetemp() / folder))
-        patch.setenv("TILECAST_LOCAL", str(tmp_path_factory.mktemp("local")))
-        with Selector.for_device("cuda", store=False, model="none") as selector:
-            if not selector.hardware.is_hopper:
-                pytest.skip("needs a Hopper GPU")
-            compiler = selector._tuner.runtime._compilers.triton
-
-            def compile_one(kernel):
-                # The test that needs the kernel reports this.
-                with suppress(CandidateError):
-                    compiler.compile(kernel)
-
-            with ThreadPoolExecutor(parallel_builds()) as pool:
-                list(pool.map(compile_one, kernels_of(selector)))
-            yield selector
+    with hopper_selector(tmp_path_factory, kernels_of) as selector:
+        yield selector
 
 
 def assert_runs_rightly_twice(selector, problem, only):

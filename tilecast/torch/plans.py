@@ -47,6 +47,7 @@ def _kernel_plan(geometry: Geometry, device: Device, candidate: Candidate, has_b
     launcher = device.launcher(problem, candidate, has_bias)
     launch: Callable[..., None] = launcher
     workspace_bytes, stream, index = launcher.workspace_bytes, device.stream, device.place.index
+    is_single = _is_single(geometry)
     # A CPU has no index, and is always current.
     current = torch._C._cuda_getDevice if device.is_gpu else lambda: index
 
@@ -65,7 +66,7 @@ def _kernel_plan(geometry: Geometry, device: Device, candidate: Candidate, has_b
             c = a.new_empty(size=shape, dtype=OUTPUT) if scales else a.new_empty(size=shape)
         workspace = a.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes else None
         if scales:
-            scales = dense_scales(shape, scales[0], scales[1], folded=_is_single(geometry))
+            scales = dense_scales(shape, scales[0], scales[1], folded=is_single)
         launch(
             stream(),
             a.data_ptr(),

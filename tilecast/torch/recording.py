@@ -94,14 +94,17 @@ class _Recorder(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is torch.ops.tilecast.conv2d.default:
             a, b, bias, *settings = args
-            return self._convolve(a, b, bias, ConvCall.of(settings))
-        if func is torch.conv2d:
-            self._note_stock_conv(*args, **kwargs)
+            call = ConvCall.of(settings)
+            result = call.stock(a, b, bias)
+            self._note_conv_both_ways(call, a, b, result)
+            return result
         if (name := _OURS.get(func)) == "scaled_matmul":
             a, b, scale_a, scale_b, bias = args
             self._note(name, a, b, bias, scale_a, scale_b)
             return stock(name, a, b, bias, scale_a, scale_b)
         result = stock(name, *args) if name else func(*args, **kwargs)
+        if func is torch.conv2d:
+            self._note_stock_conv(result, *args, **kwargs)
         if name := name or _PYTORCHS.get(func):
             a, b, bias = (*args, *(kwargs[key] for key in _KEYWORDS if key in kwargs), None)[:3]
             if all(x is None or is_plain(x) for x in (a, b, bias)):
@@ -117,6 +120,7 @@ class _Recorder(TorchFunctionMode):
 
     def _note_stock_conv(
         self,
+        result: Tensor,
         input: Tensor,
         weight: Tensor,
         bias: Tensor | None = None,
@@ -131,14 +135,12 @@ class _Recorder(TorchFunctionMode):
         assert x is not None and w is not None
         call = forward_call(x, w, bias, stride, padding, dilation, groups)
         if call and is_served(x, w, bias):
-            self._convolve(x, w, bias, call)
+            self._note_conv_both_ways(call, x, w, result.view(call.shape))
 
-    def _convolve(self, a: Tensor, b: Tensor, bias: Tensor | None, call: ConvCall) -> Tensor:
-        result = call.stock(a, b, bias)
+    def _note_conv_both_ways(self, call: ConvCall, a: Tensor, b: Tensor, result: Tensor) -> None:
         self._note_conv(a, b, None, call)
         if self._backward and result.requires_grad:
             gradients(call, self._note_conv, result, a, b, (a.requires_grad, b.requires_grad))
-        return result
 
     def _note_conv(self, a: Tensor, b: Tensor, bias: None, call: ConvCall) -> Tensor:
         if geometry := served_conv(call, a, b):

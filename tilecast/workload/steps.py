@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 from tilecast.filters import Patterns, Scope
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.cpu_families import NumpyMatmul
 from tilecast.kernels.gemm import Gemm
 from tilecast.kernels.operands import Problem
+from tilecast.lookup import best_allowed
 from tilecast.predictor.model import Model
 from tilecast.request import checked_request
 from tilecast.results import Refinement, TuneResult, TuningError
@@ -20,8 +22,6 @@ from tilecast.workload.outcomes import Outcome
 
 # For `k="auto"`: about as many as it times.
 _USUAL_COUNT = 4
-# The kernel that stands for the vendor's library on a CPU.
-_CPU_VENDOR = "numpy_matmul"
 
 
 class Method(NamedTuple):
@@ -118,10 +118,8 @@ def _rivals_us(
     times = {trial.candidate: trial.time_us for trial in trials if trial.status == "timed"}
     if not times:
         return None, None
-    ranked = offers.ranked(problem, 1 if not scope.rules else 2**30, unranked=False)
-    first = next((s.candidate for s in ranked if scope.allows(s.candidate, problem)), None)
+    first = best_allowed(offers, problem, 1, scope, unranked=False)
     vendor = offers.vendor_for(problem)
-    theirs = [
-        us for c, us in times.items() if us and c.kernel in (_CPU_VENDOR, vendor and vendor.kernel)
-    ]
-    return times.get(first) if first else None, min(theirs, default=None)
+    libraries = (NumpyMatmul.name, vendor and vendor.kernel)
+    theirs = [us for c, us in times.items() if us and c.kernel in libraries]
+    return times.get(first[0].candidate) if first else None, min(theirs, default=None)
