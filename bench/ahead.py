@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import itertools
 import os
-import signal
 import threading
-import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
 from tilecast.bench.binary_cache import BinaryCache
 from tilecast.bench.builder import parallel_builds
-from tilecast.bench.triton_compiler import TritonCompiler
+from tilecast.bench.gated_timer import timer_kernels
+from tilecast.bench.gpu_testbed import testbed_kernels
+from tilecast.bench.pools import serve
+from tilecast.bench.triton_compiler import TritonCompiler, compilers_environment
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.conv.family import TritonConvFamily
@@ -26,6 +27,8 @@ from tilecast.kernels.triton_families import TritonFamily
 _PATIENCE_S = 30.0
 # Enough to keep the cores busy, however many of them share their kernels.
 _PROBLEMS_AHEAD = 256
+# The GPU waits for whatever the tuner itself is doing, so that goes first.
+_NICENESS = 5
 
 
 class Ahead:
@@ -40,7 +43,10 @@ class Ahead:
         from joblib.externals import loky
 
         self._processes = loky.ProcessPoolExecutor(
-            parallel_builds(), initializer=_end_with, initargs=(os.getpid(),)
+            parallel_builds(),
+            initializer=serve,
+            initargs=(os.getpid(), _NICENESS),
+            env=compilers_environment(),
         )
         self._threads = ThreadPoolExecutor(parallel_builds())
         self._compiler = TritonCompiler(hardware, BinaryCache(cache), self._processes)
@@ -61,30 +67,20 @@ class Ahead:
     def _advance(self, count: int) -> None:
         with self._lock:
             for problem, candidates in itertools.islice(self._later, count):
-                self._kernels[problem] = list(self._begin(problem, candidates))
+                self._kernels[problem] = list(map(self._begin, self._needs(problem, candidates)))
 
-    def _begin(self, problem: Any, candidates: Sequence[Candidate]) -> Iterable[Future[None]]:
+    def _needs(self, problem: Any, candidates: Sequence[Candidate]) -> Iterator[TritonKernel]:
         for candidate in candidates:
-            if not isinstance(family := candidate.family, TritonFamily | TritonConvFamily):
-                continue
-            for launch in family.launches(candidate.config, problem, self._hardware):
-                if launch.kernel not in self._compiles:
-                    job = self._threads.submit(self._compile, launch.kernel)
-                    self._compiles[launch.kernel] = job
-                yield self._compiles[launch.kernel]
+            if isinstance(family := candidate.family, TritonFamily | TritonConvFamily):
+                launches = family.launches(candidate.config, problem, self._hardware)
+                yield from (launch.kernel for launch in launches)
+        if candidates:
+            yield from (*testbed_kernels(problem), *timer_kernels(self._hardware))
+
+    def _begin(self, kernel: TritonKernel) -> Future[None]:
+        if kernel not in self._compiles:
+            self._compiles[kernel] = self._threads.submit(self._compile, kernel)
+        return self._compiles[kernel]
 
     def _compile(self, kernel: TritonKernel) -> None:
         self._compiler.compile(kernel)
-
-
-def _end_with(tuner: int) -> None:
-    """A pool's process would wait for work for ever after the tuner was killed."""
-
-    def watch() -> None:
-        while os.getppid() == tuner:
-            time.sleep(1)
-        os._exit(1)
-
-    # Ctrl-C is for the tuner, which then closes the pool.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=watch, daemon=True).start()

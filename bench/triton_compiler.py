@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import itertools
 import json
+import os
 import re
 import subprocess
 import tempfile
@@ -36,6 +37,12 @@ MOST_COMPILERS = 32
 # On NVIDIA GPUs, the model is trained on what spills cost. On AMD ones it has only an estimate.
 _MOST_AMD_SPILLS = 16
 _PARTS = ("_C/*.so", "compiler/*.py", "language/*.py", "backends/*/compiler.py", "backends/*/bin/*")
+# By default, glibc gives a compiler's memory back after each pass, which costs a tenth of its time.
+_KEEPING_MEMORY = {
+    "MALLOC_TRIM_THRESHOLD_": 1 << 30,
+    "MALLOC_TOP_PAD_": 1 << 26,
+    "MALLOC_MMAP_THRESHOLD_": 1 << 25,
+}
 _importing = threading.Lock()
 
 
@@ -108,6 +115,11 @@ class TritonCompiler:
         return result
 
 
+def compilers_environment() -> dict[str, str]:
+    """What to add to the environment of a process that only compiles."""
+    return {name: os.environ.get(name, str(size)) for name, size in _KEEPING_MEMORY.items()}
+
+
 def _compile_in_process(*arguments: Any) -> Binary | Failure:
     import joblib
     from joblib.externals import loky
@@ -115,7 +127,9 @@ def _compile_in_process(*arguments: Any) -> Binary | Failure:
     result: Binary | Failure
     try:
         pool = loky.get_reusable_executor(
-            min(joblib.cpu_count(), MOST_COMPILERS), timeout=_IDLE_PROCESS_S
+            min(joblib.cpu_count(), MOST_COMPILERS),
+            timeout=_IDLE_PROCESS_S,
+            env=compilers_environment(),
         )
         result = pool.submit(_compile, *arguments).result()
     except (BrokenExecutor, loky.process_executor.ShutdownExecutorError):

@@ -132,6 +132,9 @@ ahead = Ahead(selector.hardware, Settings.from_environment().cache, wanted)
 for each in problems:
     ahead.wait_for(each, 300)
 ahead.close()
+testing = gpu_testbed.testbed_kernels(problems[1]) + gated_timer.timer_kernels(selector.hardware)
+for kernel in testing:
+    builder._compilers.triton.compile(kernel)
 counts = [len(selector.compile(each, 1).trials[0].binaries) for each in problems]
 print(json.dumps([min(counts), "triton" in sys.modules]))
 """
