@@ -25,12 +25,13 @@ from pathlib import Path
 
 from benchmarks.guided_quality import retime
 from benchmarks.tuning_cost import CACHES
-from tilecast import Gemm, Selector
+from tilecast import Filters, Gemm, Selector
 from tilecast.bench.priming import PrimingVariant
 from tilecast.files.workloads import read_workload
 from tilecast.kernels.operands import Problem
 
-WITHOUT_VENDOR = ("--disable", "torch_matmul", "--disable", "torch")
+VENDOR_FAMILIES = ("torch_matmul", "torch")
+WITHOUT_VENDOR = tuple(word for name in VENDOR_FAMILIES for word in ("--disable", name))
 
 
 def search(folder: Path, workload: Path, options: tuple[str, ...]) -> float:
@@ -49,6 +50,12 @@ def search(folder: Path, workload: Path, options: tuple[str, ...]) -> float:
     count = f"{document['tuned']} of {len(document['problems'])} problems"
     print(f"{folder.name}: {count} in {seconds:.1f} s ({parts})", flush=True)
     return seconds
+
+
+def serving(device: str, folder: Path, options: tuple[str, ...]) -> Selector:
+    """A result holds only under the filters of the search that found it."""
+    filters = Filters(disable=[name for name in VENDOR_FAMILIES if name in options])
+    return Selector.for_device(device, False, folder / "frozen.json", filters=filters)
 
 
 def fresh_times(
@@ -112,8 +119,8 @@ def main() -> None:
         seconds = {name: search(folder / name, workload, each) for name, each in searches.items()}
         print(f"guided takes 1/{seconds['full'] / seconds['guided']:.1f} of the full search's time")
         served = {
-            name: Selector.for_device(arguments.device, False, folder / name / "frozen.json")
-            for name in searches
+            name: serving(arguments.device, folder / name, options)
+            for name, options in searches.items()
         }
         times = {problem: fresh_times(selector, problem, served) for problem in problems}
     with arguments.output.open("w", newline="") as file:
