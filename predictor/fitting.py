@@ -62,8 +62,8 @@ def problem_means(values: Floats, weights: Floats, problems: NDArray[Any]) -> Fl
 
 
 def fit_network(examples: Examples, recipe: Recipe, seed: int) -> Network:
-    from sklearn.exceptions import ConvergenceWarning
-    from threadpoolctl import threadpool_limits
+    """Its members are fitted one by one, unless the caller has configured joblib."""
+    import joblib
 
     features = examples.features
     centre, scale = features.mean(axis=0, dtype=float), features.std(axis=0, dtype=float)
@@ -76,13 +76,11 @@ def fit_network(examples: Examples, recipe: Recipe, seed: int) -> Network:
         examples.weights / examples.weights.mean(),
         examples.problems,
     )
-    # One thread is the fastest at these sizes, and sums in the same order on any machine.
-    with threadpool_limits(1), warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)
-        members = [_fit_member(standard, recipe, (seed, at)) for at in range(recipe.members)]
+    fit = joblib.delayed(_parameters)
+    members = joblib.Parallel()(fit(standard, recipe, (seed, at)) for at in range(recipe.members))
     weights, biases = (
-        [np.array(layer, float) for layer in zip(*(getattr(m, name) for m in members), strict=True)]
-        for name in ("coefs_", "intercepts_")
+        [np.array(layer, float) for layer in zip(*each, strict=True)]
+        for each in zip(*members, strict=True)
     )
     weights[0] /= scale[:, None]
     biases[0] -= centre @ weights[0]
@@ -100,6 +98,20 @@ def fit_network(examples: Examples, recipe: Recipe, seed: int) -> Network:
 def _served(parameters: Floats) -> Floats:
     # Decay leaves a dead unit's weights subnormal, which processors multiply very slowly.
     return np.where(np.abs(parameters) < 1e-7, 0, parameters).astype(np.float32)
+
+
+def _parameters(
+    examples: Examples, recipe: Recipe, seed: tuple[int, int]
+) -> tuple[list[Floats], list[Floats]]:
+    """One member's weights and biases, which need no scikit-learn to be received."""
+    from sklearn.exceptions import ConvergenceWarning
+    from threadpoolctl import threadpool_limits
+
+    # One thread is the fastest at these sizes, and sums in the same order on any machine.
+    with threadpool_limits(1), warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        member = _fit_member(examples, recipe, seed)
+    return member.coefs_, member.intercepts_
 
 
 def _fit_member(examples: Examples, recipe: Recipe, seed: tuple[int, int]) -> Any:

@@ -2,6 +2,7 @@ import random
 import sqlite3
 from dataclasses import replace
 
+import joblib
 import numpy as np
 import pytest
 
@@ -12,6 +13,7 @@ from tilecast import Gemm, Selector, TilecastWarning
 from tilecast.bench.failures import Failure
 from tilecast.kernels.trial import Status
 from tilecast.predictor.network import Uncertainty
+from tilecast.workload.steps import refine_if_due
 
 pytestmark = pytest.mark.usefixtures("hasty")
 PLAIN = Selector("a100")
@@ -198,3 +200,14 @@ def test_with_that_switched_off_train_refines_the_store(tune_shapes, tilecast, t
     assert tc.load_model(tmp_path / "mine.npz").id == document["model"] == tune_shapes()[0]["model"]
     assert "Kept the model" in tilecast("train --store kept --hardware h100")
     assert "no trials on mi300x" in tilecast("train --store kept --hardware mi300x", 2)
+
+
+def test_a_refit_on_several_cores_gives_the_same_model_even_from_a_workers_thread(monkeypatch):
+    alone = Device().tuned(PROBLEMS).refine().model
+    selector = Device().tuned(PROBLEMS)
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "4")
+    monkeypatch.setattr("joblib.cpu_count", lambda: 4)
+    # Only another process still has it.
+    monkeypatch.setattr("sklearn.neural_network.MLPRegressor", None)
+    (refinement,) = joblib.Parallel(2, "threading")([joblib.delayed(refine_if_due)(selector)])
+    assert (refinement.adopted, refinement.model.id) == (True, alone.id)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
+from tilecast.bench.pools import in_processes
 from tilecast.hardware_models.errors import InvalidInputError, warn
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.hardware_models.paths import write_atomically
@@ -21,6 +23,8 @@ from tilecast.store.upkeep import MODELS
 _LEAST_NEW_PROBLEMS = 3
 # A refit is due when the problems have grown by this many, and by this share, since the last try.
 _DUE_COUNT, _DUE_SHARE = 10, 0.25
+# One for each member of a network.
+_MOST_PROCESSES = 4
 
 
 class ModelShelf:
@@ -99,6 +103,14 @@ def refine(
     reason = "the refit was better on held-out problems"
     reason += "" if shelved else ", but the store keeps its own model, which was as good"
     return Refinement(True, refit, count, reason, before, after)
+
+
+def on_several_cores() -> AbstractContextManager[object]:
+    """For a command's refits, which a user waits for. They come out the same."""
+    import joblib
+
+    # Two processes on two cores would hardly repay their start.
+    return in_processes(min(max(joblib.cpu_count() // 2, 1), _MOST_PROCESSES))
 
 
 def _digest(conditions: Conditions) -> str:

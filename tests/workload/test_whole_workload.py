@@ -100,9 +100,13 @@ def test_winners_under_a_workspace_limit_are_frozen_by_the_first_run(tilecast, g
 def refined(tilecast, gpus, tmp_path, hasty, monkeypatch):
     """Tunes on a device that is slower than predicted, by a clock that only its problems move."""
 
-    def run(problem_s):
+    def run(problem_s, start_s=0):
         device, began = Device(), time.monotonic()
-        monkeypatch.setattr(time, "monotonic", lambda: began + problem_s * len(device.batches))
+
+        def clock():
+            return began + start_s * bool(device.batches) + problem_s * len(device.batches)
+
+        monkeypatch.setattr(time, "monotonic", clock)
         write_list(tmp_path / "w.csv", [(p.m, p.n, p.k) for p in PROBLEMS])
         gpus(device)
         return tilecast("tune --workload w.csv --no-isolate -k 8 --disable torch_matmul --json")
@@ -118,8 +122,10 @@ def test_the_model_is_refined_on_the_way_and_later_problems_use_it(refined):
     assert min(errors[:10]) > 1.49 and max(errors[10:]) < 1.3
 
 
-def test_a_run_that_is_too_short_to_repay_a_refit_leaves_it_to_the_end(refined):
-    assert [each["problems"] for each in refined(problem_s=0.1)["refinements"]] == [len(PROBLEMS)]
+@pytest.mark.parametrize("start_s", [0, 30])
+def test_a_run_that_is_too_short_to_repay_a_refit_leaves_it_to_the_end(refined, start_s):
+    refinements = refined(problem_s=0.1, start_s=start_s)["refinements"]
+    assert [each["problems"] for each in refinements] == [len(PROBLEMS)]
 
 
 def test_a_new_process_serves_the_frozen_file_with_no_timing(tilecast, tmp_path, python):

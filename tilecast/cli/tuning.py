@@ -229,7 +229,9 @@ def tune(
     # A refit takes seconds, which a budget does not have.
     may_refit = refine and model is None and budget is None
     if may_refit and document.get("source") == "measured" and selector._refit_is_due():
-        with working("Refining the model on the store's trials"), selector:
+        from tilecast.refinement import on_several_cores
+
+        with working("Refining the model on the store's trials"), selector, on_several_cores():
             document["refinement"] = documents.refinement(selector.refine())
     emit(document, render, as_json)
 

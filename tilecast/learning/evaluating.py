@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 
+from tilecast.bench.pools import in_processes
 from tilecast.files.tables import read_tables
 from tilecast.hardware_models.errors import InvalidInputError, TilecastWarning
 from tilecast.hardware_models.hardware import Hardware
@@ -117,7 +118,8 @@ def _cross_validated(
         joblib.delayed(_fold)(table.of(table.times.keys() - set(part)), table.of(part), hardware)
         for part in parts
     )
-    results = joblib.Parallel(min(len(parts), joblib.cpu_count()))(jobs)
+    with in_processes(min(len(parts), joblib.cpu_count())):
+        results = joblib.Parallel()(jobs)
     outcomes = {problem: outcome for result in results for problem, outcome in result.items()}
     method = f"cross-validated in {len(parts)} folds, with a new model for each"
     return summary(table, hardware, outcomes, None, method)

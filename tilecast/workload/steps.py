@@ -14,6 +14,7 @@ from tilecast.kernels.gemm import Gemm
 from tilecast.kernels.operands import Problem
 from tilecast.lookup import best_allowed
 from tilecast.predictor.model import Model
+from tilecast.refinement import on_several_cores
 from tilecast.request import checked_request
 from tilecast.results import Refinement, TuneResult, TuningError
 from tilecast.selector import Selector
@@ -95,7 +96,10 @@ def tune(
 
 
 def refine_if_due(selector: Selector) -> Refinement | None:
-    return selector.refine() if selector._refit_is_due() else None
+    if not selector._refit_is_due():
+        return None
+    with on_several_cores():
+        return selector.refine()
 
 
 def _why_unsettled(selector: Selector, result: TuneResult, scope: Scope) -> str | None:

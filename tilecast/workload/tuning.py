@@ -64,8 +64,8 @@ def tune_workload(
         for count, outcome in enumerate(crew.each(run.tune, waiting), 1):
             outcomes[outcome.problem], now = outcome, time.monotonic()
             run.left = len(waiting) - count
-            run.remaining_s = min(run.left * (now - began) / count, max(run.deadline - now, 0))
-            progress(Progress(len(outcomes), len(tasks), now - started, run.remaining_s))
+            remaining_s = min(run.left * (now - began) / count, max(deadline - now, 0))
+            progress(Progress(len(outcomes), len(tasks), now - started, remaining_s))
     # As after a single problem: a refit takes seconds, which a budget does not have.
     if waiting and refine and budget_s is None:
         run.refit()
@@ -86,8 +86,7 @@ class _Run:
         ahead: Ahead | None,
     ) -> None:
         self._crew, self._method, self._refine, self._ahead = crew, method, refine, ahead
-        self._started, self.deadline, self.left = started, deadline, 0
-        self.remaining_s = 0.0
+        self._started, self._deadline, self.left = started, deadline, 0
         self.refinements: list[Refinement] = []
         self.refit_s, self._last_refit_s = 0.0, _FIRST_REFIT_S
         self._model: Model | None = None
@@ -131,12 +130,13 @@ class _Run:
     def _refit_pays(self) -> bool:
         if not self._refine or self.left < _LEAST_LEFT_FOR_REFIT:
             return False
-        whole_s = time.monotonic() - self._started + self.remaining_s
-        has_share = self.refit_s + self._last_refit_s <= _REFIT_SHARE * whole_s
+        # Of the time so far: the first problems compile the most, so the rest is overestimated.
+        elapsed_s = time.monotonic() - self._started
+        has_share = self.refit_s + self._last_refit_s <= _REFIT_SHARE * elapsed_s
         return has_share and self._last_refit_s <= _REFIT_SHARE * self._left_s()
 
     def _left_s(self) -> float:
-        return self.deadline - time.monotonic()
+        return self._deadline - time.monotonic()
 
 
 def _compiling_ahead(crew: Crew, waiting: list[Task]) -> Ahead | None:
@@ -144,6 +144,5 @@ def _compiling_ahead(crew: Crew, waiting: list[Task]) -> Ahead | None:
     hardware, _, is_real = crew.identity
     if hardware.is_cpu or not (is_real and crew.is_local):
         return None
-    # The workers begin on the first ones at once.
-    wanted = {task.problem: task.shortlist for task in waiting[crew.size :]}
+    wanted = {task.problem: task.shortlist for task in waiting}
     return Ahead(hardware, Settings.from_environment().cache, wanted) if wanted else None
