@@ -6,7 +6,7 @@ import itertools
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -49,10 +49,11 @@ class Ahead:
             env=compilers_environment(),
         )
         self._threads = ThreadPoolExecutor(parallel_builds())
+        self._hurried = ThreadPoolExecutor(parallel_builds())
         self._compiler = TritonCompiler(hardware, BinaryCache(cache), self._processes)
         self._hardware, self._lock = hardware, threading.Lock()
         self._compiles: dict[TritonKernel, Future[None]] = {}
-        self._kernels: dict[Problem, list[Future[None]]] = {}
+        self._kernels: dict[Problem, set[Future[None]]] = {}
         self._later = iter(wanted.items())
         self._advance(_PROBLEMS_AHEAD)
 
@@ -60,14 +61,21 @@ class Ahead:
         self._advance(1)
         wait(self._kernels.pop(problem, ()), min(most_s, _PATIENCE_S))
 
+    def hurry(self, wanted: Mapping[Problem, Sequence[Candidate]]) -> None:
+        """These are needed too, and do not wait behind the later problems' kernels."""
+        with self._lock:
+            for problem, candidates in wanted.items():
+                self._begin(problem, candidates, self._hurried)
+
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        for threads in (self._threads, self._hurried):
+            threads.shutdown(wait=False, cancel_futures=True)
         self._processes.shutdown(kill_workers=True)
 
     def _advance(self, count: int) -> None:
         with self._lock:
             for problem, candidates in itertools.islice(self._later, count):
-                self._kernels[problem] = list(map(self._begin, self._needs(problem, candidates)))
+                self._begin(problem, candidates, self._threads)
 
     def _needs(self, problem: Any, candidates: Sequence[Candidate]) -> Iterator[TritonKernel]:
         for candidate in candidates:
@@ -77,10 +85,11 @@ class Ahead:
         if candidates:
             yield from (*testbed_kernels(problem), *timer_kernels(self._hardware))
 
-    def _begin(self, kernel: TritonKernel) -> Future[None]:
-        if kernel not in self._compiles:
-            self._compiles[kernel] = self._threads.submit(self._compile, kernel)
-        return self._compiles[kernel]
+    def _begin(self, problem: Problem, candidates: Sequence[Candidate], threads: Executor) -> None:
+        for kernel in self._needs(problem, candidates):
+            if kernel not in self._compiles:
+                self._compiles[kernel] = threads.submit(self._compile, kernel)
+            self._kernels.setdefault(problem, set()).add(self._compiles[kernel])
 
     def _compile(self, kernel: TritonKernel) -> None:
         self._compiler.compile(kernel)

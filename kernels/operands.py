@@ -26,6 +26,10 @@ def operation_of(problem: Problem) -> str:
     return "gemm" if isinstance(problem, Gemm) else "conv"
 
 
+def direction_of(problem: Problem) -> str | None:
+    return None if isinstance(problem, Gemm) else problem.direction
+
+
 def with_dtype(problem: Problem, default: str) -> Problem:
     """The problem with its dtype settled. Every layer below the selector expects that."""
     if isinstance(problem, Gemm):

@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.model_quality import reversed_times
-from benchmarks.tables import replaying
+from benchmarks.tables import measurements, replaying
 from tests.recorded import trained
 from tests.scripted import ScriptedRuntime, attempted, flat_model
-from tilecast import Gemm, Selector
+from tilecast import Conv, Gemm, Selector
 from tilecast.bench.failures import Failure
 from tilecast.kernels.trial import Status
 
@@ -110,3 +110,12 @@ def test_a_model_that_proved_wrong_is_checked_on_the_next_problems(costly, check
     device.time = PREDICTED.get
     notes = [selector.tune(replace(PROBLEM, alpha=100.0 + turn)).note for turn in range(10)]
     assert ["recent problem" in (note or "") for note in notes] == [i < checks for i in range(10)]
+
+
+def test_a_mistake_in_one_direction_is_checked_in_that_direction_alone():
+    selector = replaying(measurements("conv_layers_h100"), None)
+    layer = Conv(128, 256, 56, 512, 1, stride=2, dtype="fp16", layout="NCHW", direction="bwd")
+    assert "whole shortlist" in selector.tune(layer).note
+    other = Conv(128, 64, 56, 64, 3, padding=1, dtype="fp16", layout="NCHW")
+    assert selector.tune(other).note is None
+    assert "recent problem" in selector.tune(replace(other, direction="bwd")).note

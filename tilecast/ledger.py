@@ -15,6 +15,7 @@ from tilecast.kernels.operands import Problem
 from tilecast.kernels.tiled_family import TiledFamily
 from tilecast.kernels.trial import ATTEMPTED, FAILURES, Status, Trial
 from tilecast.offers import Offers
+from tilecast.predictor.solution import Solution
 
 RANKED_TOO_LOW = "the model ranks it too low"
 _LOG = logging.getLogger("tilecast")
@@ -42,6 +43,11 @@ class Ledger:
         allowed = [candidate for candidate in self.solutions if candidate not in self._kept_out]
         self.last_resorts = [each for each in allowed if offers.is_last_resort(each)]
         self.ordinary = [each for each in allowed if not offers.is_last_resort(each)]
+
+    @property
+    def modelled(self) -> list[Solution]:
+        """The ordinary ones that have a prediction."""
+        return [each for c in self.ordinary if (each := self.solutions[c]).predicted_us]
 
     def allows(self, trial: Trial) -> bool:
         candidate, need = trial.candidate, trial.workspace_bytes

@@ -275,7 +275,7 @@ class Selector(Lookup):
     def _pin(self, model: Model) -> None:
         # The whole catalogue, so that a stored result means the same under any model.
         self._use(Offers(self.hardware, model, self._offers.choice, whole_catalogue=True))
-        self._device().probation = 0
+        self._device().probation.clear()
 
     def _device(self) -> Tuner:
         if self._tuner is None:

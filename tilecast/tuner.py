@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -17,7 +18,7 @@ from tilecast.bench.tryout import Terms, Tryout
 from tilecast.doubt import Forecast
 from tilecast.filters import Filters
 from tilecast.hardware_models.errors import warn
-from tilecast.kernels.operands import Problem
+from tilecast.kernels.operands import Problem, direction_of
 from tilecast.kernels.trial import ATTEMPTED, FAILURES, Status, Trial
 from tilecast.ledger import RANKED_TOO_LOW, Ledger, in_order, log_trials, tally, unbuildable_family
 from tilecast.offers import Offers
@@ -39,7 +40,9 @@ class Tuner:
         self, runtime: Runtime, records: Records, timing: Timing, filters: Filters, lock: DeviceLock
     ) -> None:
         self.runtime, self.records, self.timing, self.filters = runtime, records, timing, filters
-        self.lock, self.probation = lock, 0
+        self.lock = lock
+        # By direction, since each has kernels of its own.
+        self.probation: Counter[str | None] = Counter()
 
     def measure(self, problem: Problem, offers: Offers, request: Request) -> TuneResult:
         return _Measurement(self, problem, offers, request).run()
@@ -96,18 +99,18 @@ class _Measurement:
     def _look(self) -> str | None:
         """Says why, if it looked further than it was asked to."""
         tuner, search, ledger = self._tuner, self._search, self._ledger
-        solutions = [ledger.solutions[candidate] for candidate in ledger.ordinary]
-        modelled = [solution for solution in solutions if solution.predicted_us]
+        modelled = ledger.modelled
         if self._request.mode == "full" or not modelled:
             search.full()
             return self._offers.why_no_model()
-        unmodelled = [solution.candidate for solution in solutions if not solution.predicted_us]
+        unmodelled = [each for each in ledger.ordinary if not ledger.solutions[each].predicted_us]
         # A user's cost model may be on another scale than ours, so its best is always timed.
         firsts = {each.candidate.family: each.candidate for each in reversed(modelled)}
         own = [firsts[family] for family in self._offers.own_families if family in firsts]
-        wary, forecast = tuner.probation > 0, Forecast.of(modelled, self._offers)
+        direction, probation = direction_of(self._problem), tuner.probation
+        wary, forecast = probation[direction] > 0, Forecast.of(modelled, self._offers)
         note = search.guided(forecast, self._request.k, {*unmodelled, *own}, wary)
-        tuner.probation = _PROBATION if search.model_was_wrong else tuner.probation - wary
+        probation[direction] = _PROBATION if search.model_was_wrong else probation[direction] - wary
         return note or (self._offers.why_no_model() if unmodelled else None)
 
     def _shortage(self) -> str | None:

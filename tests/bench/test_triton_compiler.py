@@ -128,7 +128,9 @@ from tilecast.settings import Settings
 
 problems = [Gemm(64, 64, 64, "fp32"), Conv(2, 32, 8, 32, 3, groups=32, dtype="fp16", layout="NHWC")]
 wanted = {each: [selector.find_best_solution(each).candidate] for each in problems}
-ahead = Ahead(selector.hardware, Settings.from_environment().cache, wanted)
+first, second = ({each: wanted[each]} for each in problems)
+ahead = Ahead(selector.hardware, Settings.from_environment().cache, first)
+ahead.hurry(second)
 for each in problems:
     ahead.wait_for(each, 300)
 ahead.close()

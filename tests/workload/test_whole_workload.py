@@ -2,10 +2,12 @@
 
 import json
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
 
+from tests.scripted import flat_model
 from tests.test_refinement import PROBLEMS, Device
 from tests.workload.devices import Gpu, write_list
 from tilecast import Gemm, Selector, load_hardware
@@ -126,6 +128,32 @@ def test_the_model_is_refined_on_the_way_and_later_problems_use_it(refined):
 def test_a_run_that_is_too_short_to_repay_a_refit_leaves_it_to_the_end(refined, start_s):
     refinements = refined(problem_s=0.1, start_s=start_s)["refinements"]
     assert [each["problems"] for each in refinements] == [len(PROBLEMS)]
+
+
+def test_once_the_model_is_in_doubt_its_checks_are_compiled_ahead(
+    tilecast, gpus, tmp_path, monkeypatch
+):
+    shapes = [(4096 - 256 * step, 1024, 1024) for step in range(11)]
+    write_list(tmp_path / "w.csv", shapes)
+    plain, hurried, unprepared = Selector("h100", model="none"), {}, {}
+    predicted = {
+        each[0]: {s.candidate: s.predicted_us for s in plain.find_all_solutions(Gemm(*each))}
+        for each in shapes
+    }
+
+    def time_us(candidate):
+        times = predicted[(problem := gpu.problems[-1]).m]
+        is_ready = candidate in hurried.get(problem, ()) or candidate in list(times)[:5]
+        unprepared[problem.m] = unprepared.get(problem.m, False) or not is_ready
+        return times[candidate] * (2 if problem.m == 4096 and is_ready else 1)
+
+    (gpu,) = gpus(Gpu(time=time_us))
+    ahead = mock.Mock(hurry=hurried.update)
+    monkeypatch.setattr("tilecast.workload.tuning._compiling_ahead", lambda *_: ahead)
+    flat_model(0.03).save(tmp_path / "sure.npz")
+    tilecast(f"{TUNE} --model sure.npz --disable torch_matmul")
+    assert [problem.m for problem in hurried] == list(predicted)[1:9]
+    assert list(unprepared.values()) == [True] + 10 * [False]
 
 
 def test_a_new_process_serves_the_frozen_file_with_no_timing(tilecast, tmp_path, python):

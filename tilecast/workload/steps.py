@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from tilecast.doubt import Forecast
 from tilecast.filters import Patterns, Scope
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.cpu_families import NumpyMatmul
 from tilecast.kernels.gemm import Gemm
-from tilecast.kernels.operands import Problem
+from tilecast.kernels.operands import Problem, direction_of
+from tilecast.ledger import Ledger
 from tilecast.lookup import best_allowed
 from tilecast.predictor.model import Model
 from tilecast.refinement import on_several_cores
@@ -93,6 +95,22 @@ def tune(
         measure_s=result.measure_s,
         entries=records.entries(problem),
     )
+
+
+def second_looks(
+    selector: Selector, coming: Iterable[Task], method: Method
+) -> dict[Problem, list[Candidate]]:
+    """What a wider search would time, for those tasks on which the model is to be checked."""
+    checks, offers, wanted = selector._device().probation.copy(), selector._offers, {}
+    for problem, _, shortlist, _ in coming if checks.total() else ():
+        if not (shortlist and checks[direction := direction_of(problem)]):
+            continue
+        checks[direction] -= 1
+        if modelled := Ledger(problem, offers, method.scope(selector)).modelled:
+            forecast = Forecast.of(modelled, offers)
+            probes = forecast.probes([each for each in forecast.ranked if each not in shortlist])
+            wanted[problem] = [*probes, *forecast.shortlist()]
+    return wanted
 
 
 def refine_if_due(selector: Selector) -> Refinement | None:

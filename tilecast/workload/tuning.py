@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import NamedTuple
@@ -25,6 +26,8 @@ from tilecast.workload.steps import Method, Task
 _LEAST_LEFT_FOR_REFIT, _REFIT_SHARE = 10, 0.2
 # What one is taken to cost until one has been made.
 _FIRST_REFIT_S = 10.0
+# How far to look for problems on which the model is to be checked.
+_MOST_COMING = 64
 _OUT_OF_TIME = "the budget ran out"
 
 
@@ -58,13 +61,13 @@ def tune_workload(
         ahead = _compiling_ahead(crew, waiting)
         if ahead:
             stack.enter_context(closing(ahead))
-        run = _Run(crew, method, started, deadline, refine, ahead)
-        run.left, began = len(waiting), time.monotonic()
+        run = _Run(crew, waiting, method, started, deadline, refine, ahead)
+        began = time.monotonic()
         progress(Progress(len(outcomes), len(tasks), began - started, None))
         for count, outcome in enumerate(crew.each(run.tune, waiting), 1):
             outcomes[outcome.problem], now = outcome, time.monotonic()
-            run.left = len(waiting) - count
-            remaining_s = min(run.left * (now - began) / count, max(deadline - now, 0))
+            left = len(waiting) - count
+            remaining_s = min(left * (now - began) / count, max(deadline - now, 0))
             progress(Progress(len(outcomes), len(tasks), now - started, remaining_s))
     # As after a single problem: a refit takes seconds, which a budget does not have.
     if waiting and refine and budget_s is None:
@@ -79,6 +82,7 @@ class _Run:
     def __init__(
         self,
         crew: Crew,
+        waiting: Sequence[Task],
         method: Method,
         started: float,
         deadline: float,
@@ -86,28 +90,33 @@ class _Run:
         ahead: Ahead | None,
     ) -> None:
         self._crew, self._method, self._refine, self._ahead = crew, method, refine, ahead
-        self._started, self._deadline, self.left = started, deadline, 0
+        self._started, self._deadline = started, deadline
+        self._waiting, self._turns = waiting, itertools.count()
         self.refinements: list[Refinement] = []
         self.refit_s, self._last_refit_s = 0.0, _FIRST_REFIT_S
         self._model: Model | None = None
         self._refitting = threading.Lock()
 
     def tune(self, task: Task) -> Outcome:
-        if self._refit_pays():
+        turn = next(self._turns)
+        if self._refit_pays(len(self._waiting) - turn):
             self.refit()
         if self._ahead and self._left_s() > 0:
             self._ahead.wait_for(task.problem, self._left_s())
+        coming = self._waiting[turn + 1 : turn + 1 + _MOST_COMING]
         try:
-            return self._crew.lend(partial(self._tune_on, task))
+            return self._crew.lend(partial(self._tune_on, task, coming))
         except FatalProblemError as error:
             return Outcome(task.problem, task.calls, "failed", note=str(error))
 
-    def _tune_on(self, task: Task, worker: Worker) -> Outcome:
+    def _tune_on(self, task: Task, coming: Sequence[Task], worker: Worker) -> Outcome:
         """The clock is read only now, since the wait for a worker uses the budget too."""
         tune = partial(worker.call, steps.tune, task.problem, task.calls)
         if (left_s := self._left_s()) > 0:
             budget_s = left_s if left_s < math.inf else None
             outcome: Outcome = tune(self._method, budget_s, self._model)
+            if self._ahead:
+                self._ahead.hurry(worker.call(steps.second_looks, coming, self._method))
             return outcome
         outcome = tune(self._method._replace(mode="predict", refresh=False), None, self._model)
         # With no model there is no pick, and the problem may yet be tuned.
@@ -127,8 +136,8 @@ class _Run:
         finally:
             self._refitting.release()
 
-    def _refit_pays(self) -> bool:
-        if not self._refine or self.left < _LEAST_LEFT_FOR_REFIT:
+    def _refit_pays(self, left: int) -> bool:
+        if not self._refine or left < _LEAST_LEFT_FOR_REFIT:
             return False
         # Of the time so far: the first problems compile the most, so the rest is overestimated.
         elapsed_s = time.monotonic() - self._started
