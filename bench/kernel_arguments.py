@@ -40,7 +40,7 @@ class KernelArguments:
                 self._values.append(pointer := ctypes.c_void_p())
                 self._pointers.append((*region, pointer))
             else:
-                self._values.append(_C_TYPES[parameter.type](argument))
+                self._values.append(_C_TYPES.get(parameter.type, ctypes.c_void_p)(argument))
         # Triton appends a global and a profiling scratch pointer, which our kernels never use.
         self._values += [ctypes.c_void_p(), ctypes.c_void_p()]
         self._array = (ctypes.c_void_p * len(self._values))(*map(ctypes.addressof, self._values))
