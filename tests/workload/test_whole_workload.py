@@ -90,6 +90,15 @@ def test_one_budget_covers_all_and_a_rerun_carries_on(tilecast, gpus, tmp_path, 
     assert [problem.m for problem in gpu.problems] == [4096, 1024]
 
 
+def test_a_slow_start_does_not_set_the_estimate_of_the_time_left(tilecast, gpus, monkeypatch):
+    now, states = [time.monotonic()], []
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    monkeypatch.setattr("tilecast.cli.workload_text.progress", lambda s: states.append(s) or "")
+    gpus(Gpu(lambda problem: now.insert(0, now[0] + (100 if problem.m == 64 else 2))))
+    tilecast(TUNE)
+    assert [each.remaining_s for each in states] == [None, None, pytest.approx(2), 0]
+
+
 def test_winners_under_a_workspace_limit_are_frozen_by_the_first_run(tilecast, gpus, tmp_path):
     write_list(tmp_path / "w.csv", [(64, 64, 16384)])
     gpus()

@@ -35,7 +35,7 @@ class Progress(NamedTuple):
     done: int
     total: int
     elapsed_s: float
-    # An estimate. None until a problem has been timed.
+    # An estimate. None until two problems have been timed.
     remaining_s: float | None
 
 
@@ -62,13 +62,13 @@ def tune_workload(
         if ahead:
             stack.enter_context(closing(ahead))
         run = _Run(crew, waiting, method, started, deadline, refine, ahead)
-        began = time.monotonic()
-        progress(Progress(len(outcomes), len(tasks), began - started, None))
-        for count, outcome in enumerate(crew.each(run.tune, waiting), 1):
-            outcomes[outcome.problem], now = outcome, time.monotonic()
-            left = len(waiting) - count
-            remaining_s = min(left * (now - began) / count, max(deadline - now, 0))
-            progress(Progress(len(outcomes), len(tasks), now - started, remaining_s))
+        progress(Progress(len(outcomes), len(tasks), time.monotonic() - started, None))
+        ends: list[float] = []
+        for outcome in crew.each(run.tune, waiting):
+            outcomes[outcome.problem] = outcome
+            ends.append(time.monotonic())
+            remaining_s = _remaining_s(ends, len(tasks) - len(outcomes), deadline)
+            progress(Progress(len(outcomes), len(tasks), ends[-1] - started, remaining_s))
     # As after a single problem: a refit takes seconds, which a budget does not have.
     if waiting and refine and budget_s is None:
         run.refit()
@@ -146,6 +146,14 @@ class _Run:
 
     def _left_s(self) -> float:
         return self._deadline - time.monotonic()
+
+
+def _remaining_s(ends: Sequence[float], left: int, deadline: float) -> float | None:
+    """The first problem also waits for the device and the compilers to start, so sets no pace."""
+    if len(ends) < 2:
+        return None
+    each_s = (ends[-1] - ends[0]) / (len(ends) - 1)
+    return min(left * each_s, max(deadline - ends[-1], 0))
 
 
 def _compiling_ahead(crew: Crew, waiting: list[Task]) -> Ahead | None:
