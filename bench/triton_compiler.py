@@ -43,7 +43,7 @@ _KEEPING_MEMORY = {
     "MALLOC_TOP_PAD_": 1 << 26,
     "MALLOC_MMAP_THRESHOLD_": 1 << 25,
 }
-_importing = threading.Lock()
+_importing, _pooling = threading.Lock(), threading.Lock()
 
 
 class TritonCompiler:
@@ -121,18 +121,17 @@ def compilers_environment() -> dict[str, str]:
 
 
 def _compile_in_process(*arguments: Any) -> Binary | Failure:
-    import joblib
     from joblib.externals import loky
 
     result: Binary | Failure
+    with _pooling:
+        pool = _own_pool()
     try:
-        pool = loky.get_reusable_executor(
-            min(joblib.cpu_count(), MOST_COMPILERS),
-            timeout=_IDLE_PROCESS_S,
-            env=compilers_environment(),
-        )
         result = pool.submit(_compile, *arguments).result()
     except (BrokenExecutor, loky.process_executor.ShutdownExecutorError):
+        with _pooling:
+            if pool is _own_pool():
+                _own_pool.cache_clear()
         # One crash breaks the pool for all who were in it, so each tries again alone.
         try:
             with loky.ProcessPoolExecutor(1) as alone:
@@ -140,6 +139,20 @@ def _compile_in_process(*arguments: Any) -> Binary | Failure:
         except BrokenExecutor:
             result = Failure(Status.COMPILE_FAILED, "the compiler crashed", crashed=True)
     return result
+
+
+@cache
+def _own_pool() -> Executor:
+    """Not loky's reusable one: `joblib.Parallel` fails on finding that made by another."""
+    import joblib
+    from joblib.externals import loky
+
+    pool: Executor = loky.ProcessPoolExecutor(
+        min(joblib.cpu_count(), MOST_COMPILERS),
+        timeout=_IDLE_PROCESS_S,
+        env=compilers_environment(),
+    )
+    return pool
 
 
 @cache

@@ -1,3 +1,4 @@
+import os
 import random
 import sqlite3
 from dataclasses import replace
@@ -13,6 +14,7 @@ from tilecast import Gemm, Selector, TilecastWarning
 from tilecast.bench.failures import Failure
 from tilecast.kernels.trial import Status
 from tilecast.predictor.network import Uncertainty
+from tilecast.refinement import on_several_cores
 from tilecast.workload.steps import refine_if_due
 
 pytestmark = pytest.mark.usefixtures("hasty")
@@ -211,3 +213,13 @@ def test_a_refit_on_several_cores_gives_the_same_model_even_from_a_workers_threa
     monkeypatch.setattr("sklearn.neural_network.MLPRegressor", None)
     (refinement,) = joblib.Parallel(2, "threading")([joblib.delayed(refine_if_due)(selector)])
     assert (refinement.adopted, refinement.model.id) == (True, alone.id)
+
+
+def test_a_refit_whose_processes_are_killed_is_made_in_this_one(monkeypatch):
+    monkeypatch.setattr("joblib.cpu_count", lambda: 4)
+    program = os.getpid()
+
+    def only_here():
+        return program if os.getpid() == program else os._exit(1)
+
+    assert on_several_cores(lambda: joblib.Parallel()([joblib.delayed(only_here)()])) == [program]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-from contextlib import AbstractContextManager
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -105,12 +107,16 @@ def refine(
     return Refinement(True, refit, count, reason, before, after)
 
 
-def on_several_cores() -> AbstractContextManager[object]:
+def on_several_cores(refit: Callable[[], Refinement]) -> Refinement:
     """For a command's refits, which a user waits for. They come out the same."""
     import joblib
 
     # Two processes on two cores would hardly repay their start.
-    return in_processes(min(max(joblib.cpu_count() // 2, 1), _MOST_PROCESSES))
+    count = min(max(joblib.cpu_count() // 2, 1), _MOST_PROCESSES)
+    with suppress(BrokenExecutor), in_processes(count):
+        return refit()
+    # One of them was killed, as it is when memory runs out.
+    return refit()
 
 
 def _digest(conditions: Conditions) -> str:

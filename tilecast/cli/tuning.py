@@ -231,8 +231,8 @@ def tune(
     if may_refit and document.get("source") == "measured" and selector._refit_is_due():
         from tilecast.refinement import on_several_cores
 
-        with working("Refining the model on the store's trials"), selector, on_several_cores():
-            document["refinement"] = documents.refinement(selector.refine())
+        with working("Refining the model on the store's trials"), selector:
+            document["refinement"] = documents.refinement(on_several_cores(selector.refine))
     emit(document, render, as_json)
 
 

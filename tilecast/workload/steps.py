@@ -114,10 +114,7 @@ def second_looks(
 
 
 def refine_if_due(selector: Selector) -> Refinement | None:
-    if not selector._refit_is_due():
-        return None
-    with on_several_cores():
-        return selector.refine()
+    return on_several_cores(selector.refine) if selector._refit_is_due() else None
 
 
 def _why_unsettled(selector: Selector, result: TuneResult, scope: Scope) -> str | None:
