@@ -6,7 +6,7 @@ import itertools
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -53,19 +53,27 @@ class Ahead:
         self._compiler = TritonCompiler(hardware, BinaryCache(cache), self._processes)
         self._hardware, self._lock = hardware, threading.Lock()
         self._compiles: dict[TritonKernel, Future[None]] = {}
-        self._kernels: dict[Problem, set[Future[None]]] = {}
+        self._kernels: dict[Problem, set[TritonKernel]] = {}
+        self._urgent: set[TritonKernel] = set()
         self._later = iter(wanted.items())
         self._advance(_PROBLEMS_AHEAD)
 
     def wait_for(self, problem: Problem, most_s: float) -> None:
         self._advance(1)
-        wait(self._kernels.pop(problem, ()), min(most_s, _PATIENCE_S))
+        with self._lock:
+            compiles = [self._compiles[kernel] for kernel in self._kernels.pop(problem, ())]
+        wait(compiles, min(most_s, _PATIENCE_S))
 
     def hurry(self, wanted: Mapping[Problem, Sequence[Candidate]]) -> None:
         """These are needed too, and do not wait behind the later problems' kernels."""
         with self._lock:
             for problem, candidates in wanted.items():
-                self._begin(problem, candidates, self._hurried)
+                for kernel in self._note(problem, candidates):
+                    if kernel in self._urgent:
+                        continue
+                    self._urgent.add(kernel)
+                    if kernel not in self._compiles or self._compiles[kernel].cancel():
+                        self._compiles[kernel] = self._hurried.submit(self._compile, kernel)
 
     def close(self) -> None:
         for threads in (self._threads, self._hurried):
@@ -75,7 +83,14 @@ class Ahead:
     def _advance(self, count: int) -> None:
         with self._lock:
             for problem, candidates in itertools.islice(self._later, count):
-                self._begin(problem, candidates, self._threads)
+                for kernel in self._note(problem, candidates):
+                    if kernel not in self._compiles:
+                        self._compiles[kernel] = self._threads.submit(self._compile, kernel)
+
+    def _note(self, problem: Problem, candidates: Sequence[Candidate]) -> list[TritonKernel]:
+        kernels = list(self._needs(problem, candidates))
+        self._kernels.setdefault(problem, set()).update(kernels)
+        return kernels
 
     def _needs(self, problem: Any, candidates: Sequence[Candidate]) -> Iterator[TritonKernel]:
         for candidate in candidates:
@@ -84,12 +99,6 @@ class Ahead:
                 yield from (launch.kernel for launch in launches)
         if candidates:
             yield from (*testbed_kernels(problem), *timer_kernels(self._hardware))
-
-    def _begin(self, problem: Problem, candidates: Sequence[Candidate], threads: Executor) -> None:
-        for kernel in self._needs(problem, candidates):
-            if kernel not in self._compiles:
-                self._compiles[kernel] = threads.submit(self._compile, kernel)
-            self._kernels.setdefault(problem, set()).add(self._compiles[kernel])
 
     def _compile(self, kernel: TritonKernel) -> None:
         self._compiler.compile(kernel)

@@ -2,11 +2,14 @@
 
 import importlib.util
 import json
+import threading
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 
-from tilecast import TilecastWarning, load_hardware
+from tilecast import Gemm, TilecastWarning, load_hardware
+from tilecast.bench import ahead
 from tilecast.bench.binary_cache import BinaryCache
 from tilecast.bench.triton_compiler import TritonCompiler
 
@@ -155,3 +158,39 @@ os.kill(os.getpid(), signal.SIGKILL)
 """
     # They hold its output open, so this returns only once they have ended.
     assert python("-c", program).returncode == -9
+
+
+def test_compiling_in_processes_leaves_joblib_usable_and_outlives_a_crash(compiling):
+    program = """
+import os, joblib
+triton_compiler._MOST_KERNELS_IN_THREADS = 0
+first, second = gated_timer.timer_kernels(selector.hardware)
+names = [builder._compilers.triton.compile(first).name]
+sizes = joblib.Parallel(2)(joblib.delayed(len)(each) for each in ("a", "bc"))
+(broken := triton_compiler._own_pool()).submit(os._exit, 1).exception()
+names.append(builder._compilers.triton.compile(second).name)
+print(json.dumps([names, sizes, triton_compiler._own_pool() is broken]))
+"""
+    assert compiling("h100", program) == [["evict", "gate"], [1, 2], False]
+
+
+def test_a_hurried_problem_waits_for_no_later_one(tmp_path, monkeypatch):
+    released, compiled = threading.Event(), []
+    now, held, later = (Gemm(size, size, size) for size in (64, 128, 256))
+
+    def compile_(self, kernel):
+        assert kernel != "held" or released.wait(60)
+        compiled.append(kernel)
+
+    wanted = {now: ["now"], held: ["held"], later: ["shared"]}
+    monkeypatch.setattr(ahead, "parallel_builds", lambda: 1)
+    monkeypatch.setattr(ahead.Ahead, "_needs", lambda self, problem, kernels: kernels)
+    monkeypatch.setattr(ahead.Ahead, "_compile", compile_)
+    with closing(ahead.Ahead(load_hardware("h100"), tmp_path, wanted)) as compiling:
+        compiling.hurry({now: ["shared"]})
+        compiling.wait_for(now, 30)
+        assert sorted(compiled) == ["now", "shared"]
+        released.set()
+        for each in (held, later):
+            compiling.wait_for(each, 30)
+    assert sorted(compiled) == ["held", "now", "shared"]

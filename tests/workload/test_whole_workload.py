@@ -1,6 +1,7 @@
 """`rank --workload` and `tune --workload`, as a user calls them."""
 
 import json
+import math
 import time
 from unittest import mock
 
@@ -15,6 +16,7 @@ from tilecast.bench.failures import Failure
 from tilecast.cli.app import main
 from tilecast.kernels.trial import Status
 from tilecast.workload.plots import _roof, intensity
+from tilecast.workload.tuning import _remaining_s
 
 TUNE = "tune --workload w.csv --no-isolate --no-refine"
 SMALL, MIDDLE, LARGE = (64, 64, 64), (1024, 1024, 1024), (4096, 4096, 4096)
@@ -97,6 +99,12 @@ def test_a_slow_start_does_not_set_the_estimate_of_the_time_left(tilecast, gpus,
     gpus(Gpu(lambda problem: now.insert(0, now[0] + (100 if problem.m == 64 else 2))))
     tilecast(TUNE)
     assert [each.remaining_s for each in states] == [None, None, pytest.approx(2), 0]
+
+
+def test_workers_that_end_together_do_not_shrink_the_estimate():
+    ends = 4 * [10.0] + 4 * [12.0]
+    estimates = [_remaining_s(ends[:count], 4, 12 - count, math.inf) for count in range(1, 9)]
+    assert estimates == [*7 * [None], 2]
 
 
 def test_winners_under_a_workspace_limit_are_frozen_by_the_first_run(tilecast, gpus, tmp_path):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import threading
 import time
@@ -35,7 +34,7 @@ class Progress(NamedTuple):
     done: int
     total: int
     elapsed_s: float
-    # An estimate. None until two problems have been timed.
+    # An estimate. None until each worker could have timed two problems.
     remaining_s: float | None
 
 
@@ -67,7 +66,7 @@ def tune_workload(
         for outcome in crew.each(run.tune, waiting):
             outcomes[outcome.problem] = outcome
             ends.append(time.monotonic())
-            remaining_s = _remaining_s(ends, len(tasks) - len(outcomes), deadline)
+            remaining_s = _remaining_s(ends, crew.size, len(tasks) - len(outcomes), deadline)
             progress(Progress(len(outcomes), len(tasks), ends[-1] - started, remaining_s))
     # As after a single problem: a refit takes seconds, which a budget does not have.
     if waiting and refine and budget_s is None:
@@ -91,31 +90,32 @@ class _Run:
     ) -> None:
         self._crew, self._method, self._refine, self._ahead = crew, method, refine, ahead
         self._started, self._deadline = started, deadline
-        self._waiting, self._turns = waiting, itertools.count()
+        self._waiting = waiting
+        self._begun: set[Problem] = set()
         self.refinements: list[Refinement] = []
         self.refit_s, self._last_refit_s = 0.0, _FIRST_REFIT_S
         self._model: Model | None = None
         self._refitting = threading.Lock()
 
     def tune(self, task: Task) -> Outcome:
-        turn = next(self._turns)
-        if self._refit_pays(len(self._waiting) - turn):
+        if self._refit_pays():
             self.refit()
+        self._begun.add(task.problem)
         if self._ahead and self._left_s() > 0:
             self._ahead.wait_for(task.problem, self._left_s())
-        coming = self._waiting[turn + 1 : turn + 1 + _MOST_COMING]
         try:
-            return self._crew.lend(partial(self._tune_on, task, coming))
+            return self._crew.lend(partial(self._tune_on, task))
         except FatalProblemError as error:
             return Outcome(task.problem, task.calls, "failed", note=str(error))
 
-    def _tune_on(self, task: Task, coming: Sequence[Task], worker: Worker) -> Outcome:
+    def _tune_on(self, task: Task, worker: Worker) -> Outcome:
         """The clock is read only now, since the wait for a worker uses the budget too."""
         tune = partial(worker.call, steps.tune, task.problem, task.calls)
         if (left_s := self._left_s()) > 0:
             budget_s = left_s if left_s < math.inf else None
             outcome: Outcome = tune(self._method, budget_s, self._model)
             if self._ahead:
+                coming = self._waiting[len(self._begun) : len(self._begun) + _MOST_COMING]
                 self._ahead.hurry(worker.call(steps.second_looks, coming, self._method))
             return outcome
         outcome = tune(self._method._replace(mode="predict", refresh=False), None, self._model)
@@ -136,8 +136,8 @@ class _Run:
         finally:
             self._refitting.release()
 
-    def _refit_pays(self, left: int) -> bool:
-        if not self._refine or left < _LEAST_LEFT_FOR_REFIT:
+    def _refit_pays(self) -> bool:
+        if not self._refine or len(self._waiting) - len(self._begun) < _LEAST_LEFT_FOR_REFIT:
             return False
         # Of the time so far: the first problems compile the most, so the rest is overestimated.
         elapsed_s = time.monotonic() - self._started
@@ -148,11 +148,11 @@ class _Run:
         return self._deadline - time.monotonic()
 
 
-def _remaining_s(ends: Sequence[float], left: int, deadline: float) -> float | None:
-    """The first problem also waits for the device and the compilers to start, so sets no pace."""
-    if len(ends) < 2:
+def _remaining_s(ends: Sequence[float], workers: int, left: int, deadline: float) -> float | None:
+    """A worker's first problem waits for the device and the compilers to start, so sets no pace."""
+    if len(ends) < 2 * workers:
         return None
-    each_s = (ends[-1] - ends[0]) / (len(ends) - 1)
+    each_s = (ends[-1] - ends[workers - 1]) / (len(ends) - workers)
     return min(left * each_s, max(deadline - ends[-1], 0))
 
 
