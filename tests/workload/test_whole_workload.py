@@ -165,11 +165,12 @@ def test_once_the_model_is_in_doubt_its_checks_are_compiled_ahead(
         return times[candidate] * (2 if problem.m == 4096 and is_ready else 1)
 
     (gpu,) = gpus(Gpu(time=time_us))
-    ahead = mock.Mock(hurry=hurried.update)
+    ahead = mock.Mock(hurry=mock.Mock(wraps=hurried.update))
     monkeypatch.setattr("tilecast.workload.tuning._compiling_ahead", lambda *_: ahead)
     flat_model(0.03).save(tmp_path / "sure.npz")
     tilecast(f"{TUNE} --model sure.npz --disable torch_matmul")
     assert [problem.m for problem in hurried] == list(predicted)[1:9]
+    assert sum(len(call.args[0]) for call in ahead.hurry.call_args_list) == 8
     assert list(unprepared.values()) == [True] + 10 * [False]
 
 

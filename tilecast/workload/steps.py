@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tilecast.doubt import Forecast
@@ -98,7 +98,7 @@ def tune(
 
 
 def second_looks(
-    selector: Selector, coming: Iterable[Task], method: Method
+    selector: Selector, coming: Iterable[Task], method: Method, prepared: Container[Problem]
 ) -> dict[Problem, list[Candidate]]:
     """What a wider search would time, for those tasks on which the model is to be checked."""
     checks, offers, wanted = selector._device().probation.copy(), selector._offers, {}
@@ -106,6 +106,8 @@ def second_looks(
         if not (shortlist and checks[direction := direction_of(problem)]):
             continue
         checks[direction] -= 1
+        if problem in prepared:
+            continue
         if modelled := Ledger(problem, offers, method.scope(selector)).modelled:
             forecast = Forecast.of(modelled, offers)
             probes = forecast.probes([each for each in forecast.ranked if each not in shortlist])

@@ -92,6 +92,7 @@ class _Run:
         self._started, self._deadline = started, deadline
         self._waiting = waiting
         self._begun: set[Problem] = set()
+        self._hurried: set[Problem] = set()
         self.refinements: list[Refinement] = []
         self.refit_s, self._last_refit_s = 0.0, _FIRST_REFIT_S
         self._model: Model | None = None
@@ -116,7 +117,9 @@ class _Run:
             outcome: Outcome = tune(self._method, budget_s, self._model)
             if self._ahead:
                 coming = self._waiting[len(self._begun) : len(self._begun) + _MOST_COMING]
-                self._ahead.hurry(worker.call(steps.second_looks, coming, self._method))
+                wanted = worker.call(steps.second_looks, coming, self._method, self._hurried)
+                self._hurried.update(wanted)
+                self._ahead.hurry(wanted)
             return outcome
         outcome = tune(self._method._replace(mode="predict", refresh=False), None, self._model)
         # With no model there is no pick, and the problem may yet be tuned.
