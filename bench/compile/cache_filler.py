@@ -1,22 +1,11 @@
-"""Compiling into the binary cache, in processes that no call and no exit waits for.
-
-Python joins the threads of `pools.py` at exit, and `background.py` compiles only users' Triton
-kernels, into Triton's own cache.
-"""
+"""Has the background workers compile our candidates into the binary cache."""
 
 from __future__ import annotations
 
-import atexit
-import os
-import pickle
-import signal
-import subprocess
-import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Hashable
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +13,7 @@ from tilecast.bench.compile.binary_cache import BinaryCache
 from tilecast.bench.compile.builder import Compilers, Tools, parallel_builds
 from tilecast.bench.compile.c_compiler import CCompiler
 from tilecast.bench.compile.triton_compiler import TritonCompiler
+from tilecast.bench.compile.workers import Outcome, Task, pool
 from tilecast.bench.failures import CandidateError, Failure
 from tilecast.hardware_models.forks import repair_in_child
 from tilecast.hardware_models.hardware import Hardware
@@ -34,12 +24,15 @@ from tilecast.kernels.library import LibraryFamily
 from tilecast.kernels.problem import Problem
 from tilecast.kernels.trial import Status
 
-# The program's own work comes first, so few processes run, and at a low priority.
-_MOST_PROCESSES, _NICENESS = 4, 10
-_TIME_LIMIT_S = 300
+# The program's own work comes first, so few processes run.
+_MOST_WORKERS = 4
 _POLL_S = 0.02
-_NOT_STORED = "the cache folder cannot be written"
-_COMMAND = (sys.executable, "-P", "-m", __name__)
+# Why a task that ended in this way left no binary in the cache.
+_REASONS = {
+    Outcome.BUILT: "the cache folder cannot be written",
+    Outcome.NOT_BUILT: "the compiler failed",
+    Outcome.CRASHED: "the compiler was killed",
+}
 
 
 class Job(NamedTuple):
@@ -77,7 +70,7 @@ class _OnlyCached(BinaryCache):
 
 
 class CacheFiller:
-    """Compiles for one device. It has no thread: its queue moves whenever it is asked about."""
+    """Compiles for one device. A job is ready when this process finds its binaries cached."""
 
     def __init__(self, hardware: Hardware, c_command: str, folder: Path) -> None:
         self._settings = (hardware, c_command, folder)
@@ -89,6 +82,7 @@ class CacheFiller:
         # None for binaries that are in the cache, or else why they never will be.
         self._outcomes: dict[Hashable, str | None] = {}
         self._repeated: set[Hashable] = set()
+        self._most_workers = min(parallel_builds() - 1, _MOST_WORKERS)
         self._forget_work()
         repair_in_child(self, CacheFiller._forget_work)
 
@@ -102,16 +96,14 @@ class CacheFiller:
             if isinstance(job.candidate.family, LibraryFamily) or self._is_cached(job):
                 self._outcomes[ticket] = None
             else:
-                self._jobs[ticket] = job
-                self._waiting.append(ticket)
-                self._advance()
+                self._submit(ticket, job)
         return ticket
 
     def is_ready(self, ticket: Hashable) -> bool:
         """Whether building would compile nothing. Raises `CandidateError` if the compile failed."""
         with self._lock:
             if ticket in self._jobs:
-                self._advance()
+                self._collect(ticket)
             if ticket in self._jobs:
                 return False
             reason = self._outcomes.get(ticket, "it was left to the parent process")
@@ -123,7 +115,8 @@ class CacheFiller:
         while self._jobs:
             time.sleep(_POLL_S)
             with self._lock:
-                self._advance()
+                for ticket in list(self._jobs):
+                    self._collect(ticket)
 
     def _is_cached(self, job: Job) -> bool:
         try:
@@ -132,79 +125,30 @@ class CacheFiller:
             return False
         return True
 
-    def _advance(self) -> None:
-        for ticket, process in list(self._running.items()):
-            if (status := process.poll()) is not None:
-                _processes.discard(self._running.pop(ticket))
-                reason = self._outcome(self._jobs[ticket], status)
-                # The program may have changed Triton's variables meanwhile, as Inductor does.
-                if reason == _NOT_STORED and ticket not in self._repeated:
-                    self._repeated.add(ticket)
-                    self._waiting.append(ticket)
-                else:
-                    self._outcomes[ticket] = reason
-                    del self._jobs[ticket]
-        while self._waiting and len(self._running) < self._most_processes:
-            ticket = self._waiting.popleft()
-            try:
-                self._running[ticket] = _start(pickle.dumps((self._jobs[ticket], *self._settings)))
-            except OSError as error:
-                self._outcomes[ticket] = f"the compiler could not be started: {error}"
-                del self._jobs[ticket]
+    def _submit(self, ticket: Hashable, job: Job) -> None:
+        call = partial(_compile, job, *self._settings)
+        self._jobs[ticket] = job, pool.submit(call, self._most_workers)
 
-    def _outcome(self, job: Job, status: int) -> str | None:
+    def _collect(self, ticket: Hashable) -> None:
+        job, task = self._jobs[ticket]
+        if not task.outcome:
+            return
         try:
-            if self._is_cached(job):
-                return None
+            reason = None if self._is_cached(job) else _REASONS[task.outcome]
         except CandidateError as error:
-            return error.failure.reason
-        if status < 0:
-            return "the compiler was killed"
-        return "the compiler failed" if status else _NOT_STORED
+            reason = error.failure.reason
+        # The program may have changed Triton's variables meanwhile, as Inductor does.
+        if reason == _REASONS[Outcome.BUILT] and ticket not in self._repeated:
+            self._repeated.add(ticket)
+            self._submit(ticket, job)
+        else:
+            self._outcomes[ticket] = reason
+            del self._jobs[ticket]
 
     def _forget_work(self) -> None:
         self._lock = threading.Lock()
-        self._most_processes = min(max(parallel_builds() - 1, 1), _MOST_PROCESSES)
-        self._jobs: dict[Hashable, Job] = {}
-        self._waiting: deque[Hashable] = deque()
-        self._running: dict[Hashable, subprocess.Popen[bytes]] = {}
+        self._jobs: dict[Hashable, tuple[Job, Task]] = {}
 
 
-_processes: set[subprocess.Popen[bytes]] = set()
-os.register_at_fork(after_in_child=_processes.clear)
-
-
-def _start(request: bytes) -> subprocess.Popen[bytes]:
-    # It holds none of the program's output pipes open, and Ctrl-C does not reach its session.
-    process = subprocess.Popen(
-        _COMMAND,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-        start_new_session=True,
-    )
-    _processes.add(process)
-    assert process.stdin
-    with suppress(BrokenPipeError), process.stdin:
-        process.stdin.write(request)
-    return process
-
-
-@atexit.register
-def _kill_all() -> None:
-    for process in list(_processes):
-        if process.poll() is None:
-            os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-
-
-def _main() -> None:
-    os.nice(_NICENESS)
-    signal.alarm(_TIME_LIMIT_S)
-    job, hardware, c_command, folder = pickle.load(sys.stdin.buffer)
+def _compile(job: Job, hardware: Hardware, c_command: str, folder: Path) -> None:
     job.compile(hardware, Compilers.for_hardware(hardware, c_command, folder))
-
-
-if __name__ == "__main__":
-    _main()

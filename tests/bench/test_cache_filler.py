@@ -1,13 +1,10 @@
 """The background compiler, with real processes and the CPU's kernel."""
 
-import os
-import signal
 import stat
 
 import pytest
 
 from tilecast import Gemm, Selector, load_hardware
-from tilecast.bench.compile import cache_filler
 from tilecast.bench.compile.cache_filler import CacheFiller, Job
 from tilecast.bench.failures import CandidateError
 
@@ -53,23 +50,9 @@ def test_problems_that_need_one_gpu_binary_share_its_compile(tmp_path, monkeypat
     assert compiler.is_ready(ticket)
 
 
-@pytest.mark.parametrize(("body", "cause"), [("exit 1", "failed"), ("sleep 600", "was killed")])
+@pytest.mark.parametrize(("body", "cause"), [("exit 1", "failed"), ("kill -9 $PPID", "was killed")])
 def test_a_compile_that_fails_or_is_killed_is_reported(tmp_path, body, cause):
     ticket = (compiler := compiler_in(tmp_path, fake_cc(tmp_path, body))).request(c_job())
-    for process in cache_filler._processes if "sleep" in body else ():
-        os.killpg(process.pid, signal.SIGKILL)
     compiler.wait()
     with pytest.raises(CandidateError, match=f"the compiler {cause}"):
         compiler.is_ready(ticket)
-
-
-def test_a_compile_that_hangs_ends_with_the_program(tmp_path, python):
-    program = f"""
-from pathlib import Path
-from tests.bench.test_cache_filler import cache_filler, c_job, compiler_in
-compiler_in(Path({str(tmp_path)!r}), {str(fake_cc(tmp_path, "sleep 600"))!r}).request(c_job())
-print(*(each.pid for each in cache_filler._processes))"""
-    done = python("-c", program)
-    assert (done.returncode, done.stderr) == (0, "")
-    with pytest.raises(ProcessLookupError):
-        os.kill(int(done.stdout), 0)

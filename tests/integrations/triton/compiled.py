@@ -36,7 +36,7 @@ def workers():
     found = []
     for child in psutil.Process().children():
         with suppress(psutil.Error):
-            found += [child] if "tilecast.bench.compile.background" in child.cmdline() else []
+            found += [child] if "tilecast.bench.compile.workers" in child.cmdline() else []
     return found
 
 
@@ -50,7 +50,7 @@ def main():
     later._LULL_S = 0
 
     def unfinished():
-        return sum(job.outcome is None for job in later._compiler._jobs.values())
+        return sum(task.outcome is None for task in later._compiler._tasks.values())
 
     def scratch(*arguments):
         made = Scratch(*arguments)

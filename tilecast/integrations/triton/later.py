@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from tilecast.bench.compile.background import BackgroundCompiler, Job, Outcome
+from tilecast.bench.compile.background import BackgroundCompiler
 from tilecast.bench.compile.builder import parallel_builds
+from tilecast.bench.compile.workers import Outcome, Task
 from tilecast.bench.drivers.torch_device import TorchDevice
 from tilecast.bench.failures import Failure
 from tilecast.engine.search import Resumable
@@ -105,7 +106,7 @@ def require_compiled(
     return {config: _CRASH for config, job in jobs.items() if job.outcome is Outcome.CRASHED}
 
 
-def _after(jobs: Iterable[Job]) -> IsDue:
+def _after(jobs: Iterable[Task]) -> IsDue:
     waiting, since = list(jobs), time.monotonic()
 
     def is_due() -> bool:
@@ -119,7 +120,7 @@ def _after(jobs: Iterable[Job]) -> IsDue:
 
 def _jobs(
     key: NewKey, configs: Iterable[Candidate], running: Candidate | None
-) -> dict[Candidate, Job]:
+) -> dict[Candidate, Task]:
     jobs = {}
     for config in (each for each in configs if each != running):
         try:
