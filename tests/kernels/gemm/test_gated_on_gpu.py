@@ -2,13 +2,12 @@
 
 import pytest
 
-from tests.hopper import hopper_selector
-from tests.kernels.gemm.fused import assert_right, operands
-from tests.kernels.gemm.test_fused_on_gpu import candidate_for, gemm, specialised, tiled
-from tests.operands import launched
-from tilecast.bench.measure import gpu_testbed
+from tests.kernels.gemm import on_gpu
+from tests.kernels.gemm.on_gpu import assert_all_timed, gemm, specialised, tiled
 
 pytestmark = pytest.mark.gpu
+selector, pytest_generate_tests = on_gpu.selector, on_gpu.pytest_generate_tests
+test_a_kernel_matches_a_float64_product = on_gpu.test_a_kernel_matches_a_float64_product
 
 
 def in_turn(*sides):
@@ -43,32 +42,6 @@ CASES = [
 CHECKED = [PAIR, RESIDUAL]
 
 
-def kernels_of(selector):
-    kernels = [kernel for each in CHECKED for kernel in gpu_testbed.testbed_kernels(each)]
-    for case in CASES:
-        candidate = candidate_for(selector, case)
-        launches = candidate.family.launches(candidate.config, case[0], selector.hardware)
-        kernels += [each.kernel for each in launches]
-    return list(dict.fromkeys(kernels))
-
-
-@pytest.fixture(scope="module")
-def selector(tmp_path_factory):
-    with hopper_selector(tmp_path_factory, kernels_of) as selector:
-        yield selector
-
-
-@pytest.mark.parametrize("case", CASES, ids=lambda case: " ".join(map(str, case)))
-def test_a_kernel_matches_a_float64_product(selector, case):
-    problem, candidate = case[0], candidate_for(selector, case)
-    arrays, expected = operands(problem)
-    got = launched(selector.engine.tuner.runtime, problem, candidate, arrays)
-    assert_right(problem, got, expected)
-
-
 @pytest.mark.parametrize("problem", CHECKED, ids=str)
 def test_the_testbed_passes_both_families(selector, problem):
-    ids = {candidate_for(selector, case).id for case in CASES if case[0] == problem}
-    trials = selector.tune(problem, mode="full", only=list(ids)).trials
-    timed = {trial.candidate.id for trial in trials if trial.status == "timed"}
-    assert timed == ids, [trial.reason for trial in trials if trial.candidate.id in ids]
+    assert_all_timed(selector, problem, CASES)
