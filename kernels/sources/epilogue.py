@@ -32,13 +32,27 @@ def activated(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
         # Unlike `maximum`, this keeps a NaN.
         x = tl.where(x < 0, 0.0, x)
     elif activation == "gelu":
-        x = 0.5 * x * (1 + tl.erf(0.7071067811865476 * x))
+        tail = _normal_tail(tl.abs(x))
+        x *= tl.where(x < 0, tail, 1 - tail)
     elif activation == "gelu_tanh":
-        # (1 + tanh(u)) / 2 is the logistic function of 2u.
-        x = x / (1 + tl.exp(x * (-1.5957691216057308 - 0.07135481627260025 * x * x)))
+        # (1 + tanh(u)) / 2 is the logistic function of 2u. The constants include log2(e).
+        x = x / (1 + tl.exp2(x * (-2.302208198144325 - 0.1029432395800235 * x * x)))
     elif activation == "silu":
-        x = x / (1 + tl.exp(-x))
+        x = x / (1 + tl.exp2(-1.4426950408889634 * x))
     return x
+
+
+@triton.jit
+def _normal_tail(t: tl.tensor) -> tl.tensor:
+    """The chance that a standard normal variable exceeds `t`, which is 0 or more, within 1e-7.
+
+    The polynomial is a minimax fit to its logarithm, and keeps falling however large `t` is.
+    `tl.erf` takes three times the instructions, which can outlast the product itself.
+    """
+    high = 7.17892218e-3 + t * (
+        -2.43349394e-4 + t * (-1.34431612e-4 + t * (2.68181702e-5 - 1.64323365e-6 * t))
+    )
+    return tl.exp2(-1 + t * (-1.15110648 + t * (-0.459192038 + t * (-5.25603816e-2 + t * high))))
 
 
 @triton.jit
