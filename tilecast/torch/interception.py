@@ -25,7 +25,7 @@ from tilecast.torch.takeover import Takeover
 from tilecast.torch.waiting import Stock
 
 # What passing through Python costs a call, in microseconds.
-_TOLL_US = 10
+_TOLL_US = 25
 # The kernels step aside once their tolls have exceeded their savings by this much.
 MOST_LOSS_US = 4000
 # They stay aside for at least this long, so that such losses come to little.

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from types import MethodType
 
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
+from torch._C import _cuda_isCurrentStreamCapturing as is_capturing
+from torch.compiler import is_dynamo_compiling
+from torch.nn.functional import linear as linear_by_pytorch
 
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.torch.convolution import conv2d
 from tilecast.torch.preparation import prepare
+from tilecast.torch.resting import rests
 from tilecast.torch.routing import is_direct, is_plain, route, route_scaled
 from tilecast.torch.stock import require_storage
 
@@ -52,9 +56,23 @@ class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         # Reading them as attributes takes longer than the rest of the way to PyTorch's operator.
         own = self._parameters
-        if type(input) is Tensor and "weight" in own and "bias" in own:
-            return route("linear", input, own["weight"], own["bias"])
-        return route("linear", input, self.weight, self.bias)
+        try:
+            weight, bias = own["weight"], own["bias"]
+        except KeyError:
+            weight, bias = self.weight, self.bias
+        # A model that is bound by its launches pays about 0.5% for each call that is made here.
+        if (
+            type(input) is Tensor
+            and not is_dynamo_compiling()
+            and (rest := rests.get(id(self)))
+            and rest.calls_left
+            and rest.elements == input.numel()
+            and not (is_grad_enabled() or (rest.is_cuda and is_capturing()))
+        ):
+            rest.calls_left -= 1
+            rest.tally.on_pytorch += 1
+            return linear_by_pytorch(input, weight, bias)
+        return route("linear", input, weight, bias, layer=id(self))
 
 
 class Conv2d(nn.Conv2d):

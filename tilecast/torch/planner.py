@@ -31,6 +31,7 @@ from tilecast.torch.gains import LONG_US, lacks_fp8_product
 from tilecast.torch.geometry import Geometry, geometry_of
 from tilecast.torch.launching import Plan
 from tilecast.torch.reporting import Tally
+from tilecast.torch.resting import rests
 from tilecast.torch.stock import (
     check_scaled,
     is_served,
@@ -181,6 +182,7 @@ class Planner:
 
     def forget_plans(self) -> None:
         self.plans, self.shortcuts = OrderedDict(), {}
+        rests.clear()
 
     def promises_kernel(self, chooser: Chooser, problem: Problem) -> bool:
         """Whether the user has asked for tilecast's pick, even if a call must wait for it."""
@@ -332,6 +334,7 @@ def configure(
     global _planner
     policy = Policy.checked(mode, k, budget_s)
     _planner = Planner(policy, *_checked_places(store, frozen), always)
+    rests.clear()
     for listener in after_configure:
         listener()
 

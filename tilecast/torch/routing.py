@@ -31,6 +31,7 @@ from tilecast.torch import interception
 from tilecast.torch.geometry import Geometry
 from tilecast.torch.launching import Plan
 from tilecast.torch.planner import Key, current_planner, plan_of, run, served_geometry
+from tilecast.torch.resting import begin_rest
 from tilecast.torch.stock import STOCK, autocast, check_scaled, is_served, require_storage, stock
 from tilecast.torch.takeover import Takeover
 from tilecast.torch.waiting import Stock
@@ -95,13 +96,18 @@ def _folded(matrices: Tensor) -> Tensor:
     return matrices.reshape(math.prod(matrices.shape[:-1]), matrices.shape[-1])
 
 
-def route(name: str, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Computes a product: by PyTorch, by a direct launch, or else through the dispatcher."""
+def route(name: str, a: Tensor, b: Tensor, bias: Tensor | None = None, layer: int = 0) -> Tensor:
+    """Computes a product: by PyTorch, by a direct launch, or else through the dispatcher.
+
+    `layer` is the id of the layer that calls, which may be given a rest.
+    """
     if key := shortcut_key(name, a, b, bias):
-        tally = current_planner().shortcuts.get(key)
+        tally = (planner := current_planner()).shortcuts.get(key)
         # A graph gains from kernels that are too short for an eager call.
         if tally and (key[0] or not (a.is_cuda and is_capturing())):
             tally.on_pytorch += 1
+            if layer and not (is_grad_enabled() or planner.has_promised):
+                begin_rest(layer, a, tally)
             return STOCK[name](a, b) if bias is None else STOCK[name](a, b, bias)
         if interception.is_enabled():
             return stock(name, a, b, bias)

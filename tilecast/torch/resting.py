@@ -1,0 +1,36 @@
+"""The shortest way from a layer to PyTorch's operator, for a call like the layer's last one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tilecast.torch.reporting import Tally
+
+# A rest does not see a layer change its type or device, so it ends after this many calls.
+LONGEST_REST = 200
+_MOST_LAYERS = 16384
+
+
+@dataclass(slots=True)
+class Rest:
+    """Says that a layer's calls stay with PyTorch, whose operator is right for any operands.
+
+    Calls that may need gradients get none: checkpointing repeats one, and expects the same way.
+    """
+
+    elements: int
+    is_cuda: bool
+    tally: Tally
+    calls_left: int = LONGEST_REST
+
+
+# By each layer's id, so that no layer is kept alive, and none is pickled with a rest.
+rests: dict[int, Rest] = {}
+
+
+def begin_rest(layer: int, input: Tensor, tally: Tally) -> None:
+    if len(rests) >= _MOST_LAYERS:
+        rests.clear()
+    rests[layer] = Rest(input.numel(), input.is_cuda, tally)
