@@ -4,7 +4,7 @@
 #include <structmember.h>
 
 /* Raise this, here and in selection.py, when Python and C must change together. */
-#define INTERFACE 2
+#define INTERFACE 3
 
 /* The arithmetic, which knows nothing of Python. */
 #include "_cost.h"
@@ -71,7 +71,8 @@ static const char *choose_routines(void) {
 
 static PyMethodDef functions[] = {
     METHOD("fastest", fastest), METHOD("spread_twins", spread_twins),
-    METHOD("forest_sums", forest_sums), METHOD("uniform_load", load_of), {0}};
+    METHOD("forest_sums", forest_sums), METHOD("uniform_load", load_of),
+    METHOD("columns_of", columns_of), {0}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_core", .m_size = -1,
                                  .m_methods = functions};
 

@@ -68,7 +68,31 @@ static PyObject *corrections_apply(CorrectionsObject *self, PyObject *const *giv
 
 TYPE(corrections, CorrectionsObject, "Corrections", METHOD("apply", corrections_apply));
 
-#define MOST_SIZES 64
+#define MOST_SIZES 128
+
+static float number_of(PyObject *number) {
+    if (PyFloat_CheckExact(number)) return PyFloat_AS_DOUBLE(number);
+    return PyLong_Check(number) ? PyLong_AsDouble(number) : PyFloat_AsDouble(number);
+}
+
+static PyObject *columns_of(PyObject *Py_UNUSED(module), PyObject *const *given, Py_ssize_t count) {
+    if (!fits(count == 1 && PyList_Check(given[0]) && PyList_GET_SIZE(given[0]))) return NULL;
+    PyObject *rows = PyList_AsTuple(given[0]), *result = NULL;
+    if (!rows) return NULL;
+    const Py_ssize_t width = PyTuple_GET_SIZE(rows);
+    const Py_ssize_t height = PyObject_Length(PyTuple_GET_ITEM(rows, 0));
+    Array columns;
+    if (height >= 0) result = new_array(height, width, float32, &columns);
+    for (Py_ssize_t i = 0; result && i < width; i++) {
+        PyObject *row = PyTuple_GET_ITEM(rows, i);
+        const int is_whole = fits(PyTuple_Check(row) && PyTuple_GET_SIZE(row) == height);
+        for (Py_ssize_t j = 0; is_whole && j < height; j++)
+            ((float *)columns.data)[j * width + i] = number_of(PyTuple_GET_ITEM(row, j));
+        if (PyErr_Occurred()) Py_CLEAR(result);
+    }
+    Py_DECREF(rows);
+    return result;
+}
 
 typedef struct {
     PyObject_HEAD
@@ -113,11 +137,10 @@ static PyObject *program_run(ProgramObject *self, PyObject *const *given, Py_ssi
     if (!fits(count == 3 && PyTuple_Check(given[0]) && PyTuple_GET_SIZE(given[0]) == p->sizes) ||
         !as_rows(given[1], p->count, &rows) || !as_array(given[2], 4, &columns))
         return NULL;
-    for (int j = 0; j < p->sizes; j++) {
-        PyObject *size = PyTuple_GET_ITEM(given[0], j);
-        sizes[j] = PyLong_Check(size) ? PyLong_AsDouble(size) : PyFloat_AsDouble(size);
-    }
-    const Py_ssize_t width = rows.data ? rows.count : p->count;
+    for (int j = 0; j < p->sizes; j++) sizes[j] = number_of(PyTuple_GET_ITEM(given[0], j));
+    const int is_all_given = p->given && !p->columns;
+    const Py_ssize_t width =
+        rows.data ? rows.count : is_all_given ? columns.count / p->given : p->count;
     if (PyErr_Occurred() || !fits(columns.count == p->given * width)) return NULL;
     PyObject *result = new_array(p->output_count, width, float32, &results);
     if (result) widest.run(p, sizes, rows.data, columns.data, width, results.data);

@@ -70,7 +70,7 @@ INLINE void run_program(const Program *p, const float *sizes, const int64_t *row
     const Step *own = p->steps + p->shared_steps, *end = p->steps + p->step_count;
     run_steps(p->steps, own, CHUNK, p->slots);
 
-    const int64_t computed = rows ? count : p->distinct;
+    const int64_t computed = rows || p->given ? count : p->distinct;
     for (int64_t at = 0; at < computed; at += CHUNK) {
         const int size = computed - at < CHUNK ? computed - at : CHUNK;
         for (int j = 0; j < p->columns; j++)

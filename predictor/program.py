@@ -114,6 +114,13 @@ def stacked(columns: Sequence[Any], count: int) -> Floats:
     return array
 
 
+def columns_of(rows: list[Any]) -> Floats:
+    """The `given` columns of a program, from a tuple of two or more numbers for each candidate."""
+    if selection.core:
+        return selection.core.columns_of(rows)
+    return np.array(rows, float).astype(np.float32).T
+
+
 class _Recording(NamedTuple):
     columns: list[Traced]
     given: list[Traced]
@@ -127,7 +134,8 @@ class _Recording(NamedTuple):
 class Program:
     """A recorded model of `count` candidates.
 
-    `model` takes `sizes` numbers and then `given` columns, and returns a list of columns.
+    `model` takes `sizes` numbers and then `given` columns, and returns a list of columns. If it has
+    no columns of its own, it serves as many candidates as it is given.
     """
 
     def __init__(
@@ -155,6 +163,8 @@ class Program:
         `given` has the given columns for just those candidates, or is None.
         """
         r, count = self._recording, self._count if rows is None else len(rows)
+        if r.given and not r.columns:
+            count = given.size // len(r.given)
         values = {id(each): each.constant for each in r.constants}
         values |= {id(e): e.constant if rows is None else e.constant[rows] for e in r.columns}
         values |= zip(map(id, r.sizes), np.array(sizes, float).astype(np.float32), strict=True)

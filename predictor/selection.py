@@ -21,13 +21,15 @@ try:
 except ImportError:
     core = None  # type: ignore[assignment]
 # As in `_core.c`. A core that was built from other sources, in a checkout, is not used.
-_INTERFACE = 2
+_INTERFACE = 3
 if getattr(core, "INTERFACE", None) != _INTERFACE:
     core = None  # type: ignore[assignment]
 
-__all__ = ["Answers", "Rows", "core", "fastest", "spread_twins"]
+__all__ = ["FIRST_PICKS", "Answers", "Rows", "behind", "core", "fastest", "spread_twins"]
 
 Rows = NDArray[np.int64]
+# A lookup of up to this many takes them from a shortlist, and need not predict the others.
+FIRST_PICKS = 8
 _SLOTS = tuple(getattr(Solution, field.name) for field in fields(Solution))
 
 
@@ -38,6 +40,14 @@ def fastest(times: Floats, k: int) -> Rows:
     order = np.argsort(times, kind="stable")[:k]
     finite: Rows = order[np.isfinite(times[order])]
     return finite
+
+
+def behind(times: Floats, shortlist: Rows) -> Floats:
+    """The times, with all but the shortlist's first picks raised to come after those."""
+    first = shortlist[fastest(times[shortlist], FIRST_PICKS)]
+    raised = np.maximum(times, np.nextafter(times[first].max(initial=0), np.inf))
+    raised[first] = times[first]
+    return raised
 
 
 def spread_twins(times: Floats, twins: Rows, factors: Floats, k: int) -> None:

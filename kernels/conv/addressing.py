@@ -59,7 +59,7 @@ def is_strided(problem: Conv) -> bool:
 
 def offset_refusal(problem: Conv) -> str | None:
     """Returns why 32-bit index arithmetic cannot handle the problem, or None if it can."""
-    if (most := max(elements(problem, tensor) for tensor in "xwy")) > _MOST_ELEMENTS:
+    if (most := max(map(math.prod, problem.shapes.values()))) > _MOST_ELEMENTS:
         return f"has 32-bit offsets, and a tensor has {most:,} elements"
     extents = (*problem.size, *problem.padding, *problem.dilation)
     if max(extents) > _MOST_COORDINATE or max(problem.stride) > _MOST_STRIDE:
@@ -73,7 +73,7 @@ def vector_length(problem: Conv) -> int:
 
 
 def rounded_up(count: int, multiple: int) -> int:
-    return int(ceil_div(count, multiple)) * multiple
+    return count + -count % multiple
 
 
 def patch_depth(problem: Conv) -> int:

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tilecast.hardware_models.hardware import Hardware
-from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.conv.cpu import CpuIm2col, CpuNaive
 from tilecast.kernels.conv.direct import Direct
-from tilecast.kernels.conv.family import BestGemms, ConvFamily
+from tilecast.kernels.conv.family import BestGemms, Configs, ConvFamily
 from tilecast.kernels.conv.fft import Fft
 from tilecast.kernels.conv.im2col import Im2col
 from tilecast.kernels.conv.implicit_gemm import ImplicitGemm
@@ -24,13 +23,13 @@ _KINDS: tuple[type[ConvFamily], ...] = (
 FAMILIES = tuple(kind(direction) for kind in _KINDS for direction in kind.directions)
 
 
-def conv_candidates(
+def conv_offers(
     families: Iterable[ConvFamily], problem: Conv, hardware: Hardware, best_gemms: BestGemms
-) -> list[Candidate]:
-    """Returns the candidates that the families offer for the problem."""
+) -> list[tuple[ConvFamily, Configs]]:
+    """Returns the families that offer configs for the problem, each with those configs."""
     return [
-        Candidate(family, tuple(values))
+        (family, configs)
         for family in families
         if not family.refusal(problem, hardware)
-        for values in family.space(problem, hardware, best_gemms)
+        and (configs := list(family.space(problem, hardware, best_gemms)))
     ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,21 +13,19 @@ import numpy as np
 
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.conv.addressing import element, patch_depth
-from tilecast.kernels.conv.family import BestGemms, ConvFamily, Pass, Stream
+from tilecast.kernels.conv.family import BestGemms, Configs, ConvFamily, Passes, Stream
+from tilecast.kernels.conv.inner_configs import gemm_families, joint_knobs
 from tilecast.kernels.conv.inner_gemm import (
     ROOM_BYTES,
     GemmBasedConv,
     Staging,
-    gemm_families,
     in_fewest_chunks,
-    joint_knobs,
 )
 from tilecast.kernels.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ROLES, Conv
 from tilecast.kernels.family import Buffers, Call, Config, Toolchain
 from tilecast.kernels.gemm.problem import Gemm
 from tilecast.kernels.launch import source_text
 from tilecast.kernels.problem import Array
-from tilecast.kernels.tiling import Knobs
 
 _FLOAT_BYTES = 4
 # The matrices that are the GEMM's A, B and C.
@@ -48,14 +46,13 @@ class CpuIm2col(GemmBasedConv):
     def staging(self, problem: Conv) -> Staging:
         return in_fewest_chunks(problem, partial(_staging, problem), self.room_bytes)
 
-    def passes(self, knobs: Knobs, problem: Conv, hardware: Hardware) -> list[Pass]:
+    def passes_of(self, configs: Configs, problem: Conv, hardware: Hardware) -> Passes:
         plan = self.staging(problem)
         chunks, staged = problem.n // plan.images, plan.size_bytes
         moved = staged + _tensor_bytes(problem) / chunks
         # numpy copies on one core.
-        copies = Stream(moved, 2 * staged, staged / _FLOAT_BYTES, 1, _FLOAT_BYTES)
-        each: list[Pass] = [copies, self.product(knobs, problem, hardware)]
-        return each * chunks
+        copies = Stream(moved, 2 * staged, staged / _FLOAT_BYTES, 1, _FLOAT_BYTES, repeats=chunks)
+        return [[copies, self.product(configs, plan, chunks, hardware)]]
 
     def build(self, config: Config, problem: Conv, tools: Toolchain) -> Any:
         inner, plan = self.inner(config), self.staging(problem)
@@ -100,16 +97,15 @@ class CpuNaive(ConvFamily):
     vendors = ("cpu",)
     last_resort = True
 
-    def space(
-        self, problem: Conv, hardware: Hardware, best_gemms: BestGemms
-    ) -> Iterable[tuple[Any, ...]]:
+    def space(self, problem: Conv, hardware: Hardware, best_gemms: BestGemms) -> Configs:
         return [()]
 
-    def passes(self, knobs: Knobs, problem: Conv, hardware: Hardware) -> list[Pass]:
+    def passes_of(self, configs: Configs, problem: Conv, hardware: Hardware) -> Passes:
         itemsize, lanes = element(problem).itemsize, hardware.limits.warp_size
         # It loads both factors of every product, and uses one lane of one core.
         loaded, flops = problem.flops * itemsize, problem.flops * lanes
-        return [Stream(_tensor_bytes(problem), loaded, flops, blocks=1, access_bytes=itemsize)]
+        sums = Stream(_tensor_bytes(problem), loaded, flops, blocks=1, access_bytes=itemsize)
+        return [[sums]]
 
     def build(self, config: Config, problem: Conv, tools: Toolchain) -> Any:
         defines = (element(problem).triton_name, f"writes_{ROLES[problem.direction][2]}")

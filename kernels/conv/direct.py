@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
-
-import numpy as np
 
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.conv.addressing import element, elements, offset_refusal, power_of_two
 from tilecast.kernels.conv.direct_plan import DirectPlan, direct_launches
-from tilecast.kernels.conv.family import BestGemms, Pass, Stream, TritonConvFamily
+from tilecast.kernels.conv.family import BestGemms, Configs, Passes, Stream, TritonConvFamily
 from tilecast.kernels.conv.problem import Conv
 from tilecast.kernels.family import Config
 from tilecast.kernels.launch import Launch
 from tilecast.kernels.tiling import (
     MAX_GRID_BLOCKS,
     MAX_WORKSPACE_BYTES,
-    Knobs,
     Row,
     busy_splits,
     ceil_div,
@@ -41,6 +39,8 @@ _WEIGHT_TILES = {
 }
 # With more channels than this to sum over, tensor cores win, so only one tile is offered.
 _THIN = 16
+# They win by far with more than this many on both sides, unless the launch takes most of the time.
+_WIDE, _MANY_FLOPS = 32, 2**27
 # For backward-weights: the blocks to aim for on each compute unit, and the fewest steps in a split.
 _FILLS = (3, 8)
 _LEAST_STEPS_PER_SPLIT = 4
@@ -87,7 +87,11 @@ class Direct(TritonConvFamily):
             return "has 32-bit offsets, and the image is too large once padded to whole strides"
         return workspace_shortfall(int(plan.workspace_bytes(1)), MAX_WORKSPACE_BYTES)
 
-    def space(self, problem: Conv, hardware: Hardware, best_gemms: BestGemms) -> Iterable[Row]:
+    def is_long_shot(self, problem: Conv, hardware: Hardware) -> bool:
+        is_wide = min(problem.c, problem.k) > _WIDE * problem.groups
+        return is_wide and problem.dtype != "fp32" and problem.flops >= _MANY_FLOPS
+
+    def space(self, problem: Conv, hardware: Hardware, best_gemms: BestGemms) -> Configs:
         plan = DirectPlan(problem)
         return [
             (*tile, *rest)
@@ -109,12 +113,14 @@ class Direct(TritonConvFamily):
     def workspace_bytes(self, config: Config, problem: Conv) -> int:
         return int(DirectPlan(problem).workspace_bytes(config["split_k"]))
 
-    def passes(self, knobs: Knobs, problem: Conv, hardware: Hardware) -> list[Pass]:
+    def passes_of(self, configs: Configs, problem: Conv, hardware: Hardware) -> Passes:
         plan = DirectPlan(problem)
-        main, staged = _main_pass(knobs, plan), plan.workspace_bytes(knobs["split_k"])
-        # The second launch adds up the split-K partials, or transposes the filters.
-        moved = staged + elements(problem, "w") * element(problem).itemsize
-        return [main, Stream(moved, moved)] if plan.to_weights or plan.copy_dtype else [main]
+        filter_bytes = elements(problem, "w") * element(problem).itemsize
+        for config in configs:
+            # The second launch adds up the split-K partials, or transposes the filters.
+            staged = plan.workspace_bytes(config[-1])
+            second = [Stream(staged + filter_bytes, staged + filter_bytes)] if staged else []
+            yield [_main_pass(config, plan), *second]
 
     def launches(
         self, config: Config, problem: Conv, hardware: Hardware, bias: bool = False
@@ -145,28 +151,28 @@ def _spans_and_splits(plan: DirectPlan, tile: Row, hardware: Hardware) -> Iterat
         yield from sorted({(span, busy_splits(steps, splits)) for splits in allowed})
 
 
-def _main_pass(knobs: Knobs, plan: DirectPlan) -> Stream:
+def _main_pass(config: Row, plan: DirectPlan) -> Stream:
     p, itemsize = plan.problem, element(plan.problem).itemsize
-    rows, columns, span = knobs["block_pixels"], knobs["block_channels"], knobs["span"]
-    blocks, tile = plan.blocks(rows, columns, span, knobs["split_k"]), 1.0 * rows * columns
+    rows, columns, warps, span, splits = config
+    blocks, tile = plan.blocks(rows, columns, span, splits), 1.0 * rows * columns
     gathered = rows if plan.grouping == "single" else tile
     width = plan.vector if plan.grouping == "depthwise" else 1
     if plan.to_weights:
-        steps = waits = ceil_div(ceil_div(plan.pixels, rows), knobs["split_k"])
+        steps = waits = ceil_div(ceil_div(plan.pixels, rows), splits)
         beside = tile
     else:
         steps = plan.taps * plan.depth / plan.phases
         # A row of taps finds most of its pixels in the cache once its first has loaded them.
-        waits, beside = steps / p.filter[1] + 1, columns * knobs["num_warps"]
+        waits, beside = steps / p.filter[1] + 1, columns * warps
     accesses = span * gathered / width + beside / plan.vector
     accessed = steps * (span * gathered + beside) + span * tile
     instructions = steps * (CONSTANTS.product * span * tile + CONSTANTS.access * accesses)
     instructions += (CONSTANTS.joint_sum if plan.to_weights else CONSTANTS.own_sum) * span * tile
     # A tile that spans all the channels runs on into the next pixel.
-    along_channels = np.where(columns < plan.channels, columns, np.inf)
+    along_channels = columns if columns < plan.channels else math.inf
     moved = sum(elements(p, name) for name in "xwy") * itemsize
     return Stream(
-        moved + plan.workspace_bytes(knobs["split_k"]),
+        moved + plan.workspace_bytes(splits),
         blocks * accessed * itemsize,
         # Each instruction takes the issue slot of one FMA, which is two flops.
         flops=2 * blocks * instructions,

@@ -7,31 +7,40 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.conv.problem import DIRECTIONS, SHORT_DIRECTIONS, Conv
 from tilecast.kernels.family import Config, Family, TritonFamily
 from tilecast.kernels.gemm.problem import Gemm
-from tilecast.kernels.tiling import Column, Knobs, Tiling
+from tilecast.kernels.tiling import Column, Tiling
 
 # The order in which families are visited, which also settles ties.
 ALGORITHMS = ("implicit_gemm", "gemm", "winograd", "fft", "direct", "naive", "torch")
 # Returns the GEMM model's top candidates for a problem and a count, on the same device.
-BestGemms = Callable[[Gemm, int], Sequence[Candidate]]
+BestGemms = Callable[[Gemm, int], Iterable[Candidate]]
+# Configs, each as its knob values in the order of the family's `knobs`.
+Configs = Sequence[tuple[Any, ...]]
 
 
 class Product(NamedTuple):
     """A launch that works like a tiled GEMM, so that the GEMM model predicts its time."""
 
     gemm: Gemm
-    tiling: Tiling
-    # The share of each operand's bytes that is distinct. It is below 1 where patches overlap.
-    a_distinct: float = 1.0
-    b_distinct: float = 1.0
+    # One for each config. Their fields are plain numbers.
+    tilings: list[Tiling]
+    # How many times it is made, such as once for each chunk of the batch.
+    repeats: int = 1
     # Whether it writes fp32 for a later pass to add up, whatever the GEMM's dtype.
     writes_fp32: bool = False
     # Whether its split-K partials are added up in parallel, and not one after another.
     sums_at_once: bool = False
+    # The share of each operand's bytes that is distinct. It is below 1 where patches overlap.
+    a_distinct: float = 1.0
+    b_distinct: float = 1.0
+    # Padded channels make each step cost this many times more.
+    padding: float = 1.0
 
 
 class Stream(NamedTuple):
@@ -49,13 +58,21 @@ class Stream(NamedTuple):
     access_bytes: Column = 16
     # Round trips to memory that each block waits for, one after another.
     serial_steps: Column = 1
-    # How many launches it is. A library's call may be several, and 0 means a config skips the pass.
+    # How many times it is made, such as once for each chunk of the batch.
+    repeats: Column = 1
+    # How many launches each time takes. A library's call may be several.
     launches: Column = 1
     # Contiguous bytes in one row of a block's tile. Short runs waste part of each cache line.
     run_bytes: Column = math.inf
 
 
 Pass = Product | Stream
+Passes = Iterable[list[Pass]]
+
+
+def one_by_one(tiling: Tiling) -> list[Tiling]:
+    """Splits columns into a `Tiling` of plain numbers for each config."""
+    return list(map(Tiling._make, np.array(tiling, float).T.tolist()))
 
 
 class ConvFamily(Family, ABC):
@@ -80,15 +97,23 @@ class ConvFamily(Family, ABC):
             return f"does not run on {hardware.name}"
         return None if problem.is_plain else "takes neither 3-D nor transposed convolutions"
 
+    def is_long_shot(self, problem: Conv, hardware: Hardware) -> bool:
+        """Whether other algorithms are far faster on such layers, so that a lookup may skip it."""
+        return False
+
     @abstractmethod
     def space(
         self, problem: Conv, hardware: Hardware, best_gemms: BestGemms
     ) -> Iterable[tuple[Any, ...]]:
         """Returns the configs worth offering for a problem that is not refused. All can run."""
 
-    @abstractmethod
-    def passes(self, knobs: Knobs, problem: Conv, hardware: Hardware) -> list[Pass]:
-        """Describes the launches of many configs at once. An empty list means no cost model."""
+    def passes_of(self, configs: Configs, problem: Conv, hardware: Hardware) -> Passes:
+        """Describes the configs' launches, in plain numbers, since numpy is slow on so few.
+
+        Each list is for the next config, and is empty if that has no cost model. A list that ends
+        in a product is for as many configs as that has tilings.
+        """
+        return [[] for _ in configs]
 
     def why_not(self, config: Config, problem: Conv, hardware: Hardware) -> str | None:
         """Returns `refusal`. Subclasses add what depends on the config, such as workspace."""

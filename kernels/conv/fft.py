@@ -7,7 +7,7 @@ backward-data spread out in its input. Padding and dilation are phases of the fi
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -16,13 +16,12 @@ from numpy.typing import NDArray
 
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.conv.addressing import element, rounded_up
-from tilecast.kernels.conv.family import BestGemms, ConvFamily, Pass, Stream
+from tilecast.kernels.conv.family import BestGemms, Configs, ConvFamily, Passes, Stream
 from tilecast.kernels.conv.in_torch import channels_first, full_precision
 from tilecast.kernels.conv.problem import BACKWARD_DATA, FORWARD, Conv, Extents
 from tilecast.kernels.family import Buffers, Call, Config, Tolerance
 from tilecast.kernels.tiling import (
     MAX_WORKSPACE_BYTES,
-    Knobs,
     ceil_div,
     workspace_shortfall,
 )
@@ -34,6 +33,8 @@ _REAL_BYTES, _COMPLEX_BYTES, _ALIGNMENT = 4, 8, 256
 _FORWARD_TEMPORARIES, _INVERSE_TEMPORARIES = 2, 3
 # The FFT libraries are several times slower for a length with a larger prime factor.
 _FACTORS = (2, 3, 5, 7)
+# With no more taps than this and one group, it took over four times the best on 223 timed layers.
+_FEW_TAPS = 9
 
 
 class Spectra(NamedTuple):
@@ -84,12 +85,13 @@ class Fft(ConvFamily):
     def workspace_bytes(self, config: Config, problem: Conv) -> int:
         return self.spectra(problem).size_bytes
 
-    def space(
-        self, problem: Conv, hardware: Hardware, best_gemms: BestGemms
-    ) -> Iterable[tuple[Any, ...]]:
+    def is_long_shot(self, problem: Conv, hardware: Hardware) -> bool:
+        return problem.groups == 1 and math.prod(problem.filter) <= _FEW_TAPS
+
+    def space(self, problem: Conv, hardware: Hardware, best_gemms: BestGemms) -> Configs:
         return [()]
 
-    def passes(self, knobs: Knobs, problem: Conv, hardware: Hardware) -> list[Pass]:
+    def passes_of(self, configs: Configs, problem: Conv, hardware: Hardware) -> Passes:
         plan = self.spectra(problem)
         size = {name: plan.bytes_of(name) for name in plan.shapes}
         a, _, c = (math.prod(problem.shapes[n]) * element(problem).itemsize for n in problem.roles)
@@ -98,7 +100,7 @@ class Fft(ConvFamily):
         filters = size["taps"] + 2 * size["half"] + size["filters"] + size["canvas"]
         once = Stream(filters, filters, size["filters"] * problem.filter[0], launches=4)
         operands = size["inputs"] + size["filters"] + size["outputs"]
-        each: list[Pass] = [
+        each = [
             _copy(a, a // element(problem).itemsize * _REAL_BYTES, element(problem).itemsize),
             _transform(size["inputs"], plan.lengths),
             _copy(size["inputs"], size["inputs"], _COMPLEX_BYTES),
@@ -107,7 +109,8 @@ class Fft(ConvFamily):
             _transform(size["outputs"], plan.lengths),
             _copy(size["outputs"], c, element(problem).itemsize),
         ]
-        return [once, *each * ceil_div(problem.n, plan.images)]
+        chunks = ceil_div(problem.n, plan.images)
+        return [[once, *(stream._replace(repeats=chunks) for stream in each)]]
 
     def bind(self, kernel: Any, problem: Conv, buffers: Buffers) -> Call:
         import torch

@@ -9,13 +9,14 @@ that no copy has to transpose.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import NamedTuple
 
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.conv.addressing import element, patch_depth, rounded_up, vector_length
-from tilecast.kernels.conv.family import Pass, Stream
+from tilecast.kernels.conv.family import Configs, Passes, Stream
 from tilecast.kernels.conv.inner_gemm import (
     ROOM_BYTES,
     Staging,
@@ -26,10 +27,10 @@ from tilecast.kernels.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWA
 from tilecast.kernels.family import Config
 from tilecast.kernels.gemm.problem import VECTOR_BYTES, Gemm
 from tilecast.kernels.launch import Arguments, Launch, Passed, Region, buffer, launch_of, number
-from tilecast.kernels.tiling import Knobs, ceil_div
+from tilecast.kernels.tiling import ceil_div
 
 # The GEMM's A and B, its layout, and which of pixels, filters and depth are its M, N and K.
-_PRODUCTS = {
+_PRODUCTS: dict[tuple[str, str], tuple[str, str, Sequence[str]]] = {
     ("NHWC", FORWARD): ("xw", "NT", "pfd"),
     ("NHWC", BACKWARD_DATA): ("yw", "NN", "pdf"),
     ("NHWC", BACKWARD_WEIGHTS): ("yx", "TN", "fdp"),
@@ -45,7 +46,7 @@ _SUM_BLOCK, _COPIES_AT_ONCE = 128, 16
 _GEOMETRY = ("taps", "stride", "pad", "gap")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Lowering(Staging):
     """The GEMM that a convolution becomes. A matrix not in `parts` is the tensor itself."""
 
@@ -67,10 +68,12 @@ def lowered(problem: Conv, room_bytes: int) -> Lowering:
 
     With NCHW, one GEMM for each image avoids a copy of `y`, but needs a copy of `w` for each.
     """
-    whole = in_fewest_chunks(problem, partial(_lowering, problem, False), room_bytes)
+    patch_bytes = problem.groups * patch_depth(problem) * element(problem).itemsize
+    least = 0 if _patches_are_pixels(problem) else math.prod(problem.out_size) * patch_bytes
+    whole = in_fewest_chunks(problem, partial(_lowering, problem, False), room_bytes, least)
     if problem.layout == "NHWC":
         return whole
-    by_image = in_fewest_chunks(problem, partial(_lowering, problem, True), room_bytes)
+    by_image = in_fewest_chunks(problem, partial(_lowering, problem, True), room_bytes, least)
     if by_image.size_bytes > room_bytes:
         return whole
     return min(whole, by_image, key=partial(_moved_bytes, problem))
@@ -89,31 +92,31 @@ def _patches_overlap(problem: Conv) -> bool:
 def _lowering(problem: Conv, by_image: bool, images: int) -> Lowering:
     itemsize, groups, chunks = element(problem).itemsize, problem.groups, problem.n // images
     slices, written = images if by_image else 1, ROLES[problem.direction][2]
-    pixels = images // slices * math.prod(problem.out_size)
+    pixels, length = images // slices * math.prod(problem.out_size), patch_depth(problem)
+    is_matrix = groups == 1 if problem.layout == "NHWC" else slices == images
 
     def is_usable_in_place(name: str) -> bool:
-        step_bytes = images * math.prod(problem.shapes[name][1:]) * itemsize
-        is_matrix = groups == 1 if problem.layout == "NHWC" else slices == images
-        return is_matrix and (chunks == 1 or step_bytes % VECTOR_BYTES == 0)
+        step = 0 if chunks == 1 else images * math.prod(problem.shapes[name][1:])
+        return is_matrix and step * itemsize % VECTOR_BYTES == 0
 
     copies_x = not (_patches_are_pixels(problem) and is_usable_in_place("x"))
     # Padding is free where the patches are copied anyway, and gives the GEMM full-width loads.
-    depth = rounded_up(patch_depth(problem), vector_length(problem) if copies_x else 1)
-    adds_up = {"x": _patches_overlap(problem), "w": slices * chunks > 1, "y": False}[written]
-    widths = dict.fromkeys("xwy", itemsize) | ({written: 4} if adds_up else {})
-    w_bytes = slices * problem.k * depth * widths["w"]
+    depth = rounded_up(length, VECTOR_BYTES // itemsize) if copies_x else length
+    sums_x = written == "x" and _patches_overlap(problem)
+    sums_w = written == "w" and slices * chunks > 1
+    w_bytes = slices * problem.k * depth * (4 if sums_w else itemsize)
     w_step_bytes = rounded_up(w_bytes, VECTOR_BYTES) if written == "w" else 0
     parts = {}
     if copies_x:
-        parts["x"] = slices * groups * pixels * depth * widths["x"]
-    if depth != patch_depth(problem) or slices > 1 or (written == "w" and adds_up):
+        parts["x"] = slices * groups * pixels * depth * (4 if sums_x else itemsize)
+    if depth != length or slices > 1 or sums_w:
         parts["w"] = w_bytes + (chunks - 1) * w_step_bytes
     if not is_usable_in_place("y"):
         parts["y"] = slices * pixels * problem.k * itemsize
-    read, layout, axes = _PRODUCTS[problem.layout, problem.direction]
-    m, n, k = ({"p": pixels, "f": problem.k // groups, "d": depth}[axis] for axis in axes)
-    gemm = Gemm(m, n, k, problem.dtype, layout, slices * groups)
-    keeps_fp32 = adds_up and itemsize < 4
+    read, layout, (m, n, k) = _PRODUCTS[problem.layout, problem.direction]
+    sizes = {"p": pixels, "f": problem.k // groups, "d": depth}
+    gemm = Gemm(sizes[m], sizes[n], sizes[k], problem.dtype, layout, slices * groups)
+    keeps_fp32 = (sums_x or sums_w) and itemsize < 4
     shape = (slices, pixels, depth, w_step_bytes)
     return Lowering(gemm, images, parts, keeps_fp32, read + written, *shape)
 
@@ -166,23 +169,21 @@ class Im2col(TritonGemmBasedConv):
             launches.append(filter_launch(problem, plan))
         return launches
 
-    def passes(self, knobs: Knobs, problem: Conv, hardware: Hardware) -> list[Pass]:
+    def passes_of(self, configs: Configs, problem: Conv, hardware: Hardware) -> Passes:
         plan = self.staging(problem)
-        copies = {name: _copy(problem, plan, name) for name in plan.parts}
-        once: list[Pass] = [copies.pop("w")] if "w" in copies else []
-        each: list[Pass] = [*copies.values(), self.product(knobs, problem, hardware)]
-        return once + each * (problem.n // plan.images)
+        copies = [_copy(problem, plan, name) for name in plan.parts]
+        return [[*copies, self.product(configs, plan, problem.n // plan.images, hardware)]]
 
 
 def _copy(problem: Conv, plan: Lowering, tensor: str) -> Stream:
     """Describes the copy between a tensor and its matrix."""
     itemsize, staged = element(problem).itemsize, plan.parts[tensor]
-    own = math.prod(problem.shapes[tensor]) * itemsize
+    repeats = 1 if tensor == "w" else problem.n // plan.images
+    own = math.prod(problem.shapes[tensor]) * itemsize // repeats
     is_result, is_plain = tensor == plan.operands[2], tensor == "y" or _patches_are_pixels(problem)
     if tensor == "w":
         run = patch_depth(problem)
     else:
-        own = own // problem.n * plan.images
         channels = (problem.c if tensor == "x" else problem.k) // problem.groups
         pixels = math.prod(problem.out_size) if is_plain else 1
         run = channels if problem.layout == "NHWC" else pixels
@@ -194,7 +195,7 @@ def _copy(problem: Conv, plan: Lowering, tensor: str) -> Stream:
     flops = work / access
     # A stride can skip most of the input.
     moved = staged + (own if is_result else min(own, staged))
-    return Stream(moved, accessed, flops, access_bytes=access, serial_steps=steps)
+    return Stream(moved, accessed, flops, access_bytes=access, serial_steps=steps, repeats=repeats)
 
 
 def _buffer_of(problem: Conv, tensor: str) -> str:

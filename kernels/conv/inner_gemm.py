@@ -7,34 +7,32 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from types import MappingProxyType
-from typing import Any, TypeVar
-
-import numpy as np
+from typing import TypeVar
 
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.catalogue import kernel_versions
 from tilecast.kernels.conv.addressing import rounded_up
-from tilecast.kernels.conv.family import BestGemms, ConvFamily, Product, TritonConvFamily
+from tilecast.kernels.conv.family import BestGemms, Configs, ConvFamily, Product, TritonConvFamily
+from tilecast.kernels.conv.inner_configs import (
+    gemm_families,
+    gemm_named_by,
+    inner_configs,
+    joint_knobs,
+)
 from tilecast.kernels.conv.problem import Conv
 from tilecast.kernels.family import Config
-from tilecast.kernels.gemm.catalogue import FAMILIES
-from tilecast.kernels.gemm.family import TiledFamily, tiling_of
-from tilecast.kernels.gemm.persistent import TritonPersistent
-from tilecast.kernels.gemm.problem import Gemm, Variant
-from tilecast.kernels.gemm.specialised import TritonSpecialised
+from tilecast.kernels.gemm.family import TiledFamily
+from tilecast.kernels.gemm.problem import Gemm
 from tilecast.kernels.gemm.triton_base import TritonGemmFamily
 from tilecast.kernels.launch import Argument, Launch, Region, Tiles
 from tilecast.kernels.tiling import (
     MAX_WORKSPACE_BYTES,
-    Column,
-    Knobs,
-    Tiling,
+    partial_sum_bytes,
     workspace_shortfall,
 )
 
@@ -44,10 +42,10 @@ ROOM_BYTES = MAX_WORKSPACE_BYTES - (40 << 20)
 MOST_CHUNK_ELEMENTS = 2**30
 _PART_ALIGNMENT = 256
 # How many GEMM candidates to look through if the top few cannot be used.
-_LONG_LIST = 256
+_LONGER_LISTS = (40, 256)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Staging:
     """The GEMM for one chunk, and where its matrices lie in the workspace."""
 
@@ -59,9 +57,9 @@ class Staging:
     # Whether the GEMM's results are added up further, and so must not be rounded yet.
     keeps_fp32: bool
 
-    @property
-    def size_bytes(self) -> int:
-        return sum(rounded_up(size, _PART_ALIGNMENT) for size in self.parts.values())
+    def __post_init__(self) -> None:
+        self.variant = self.gemm.variant
+        self.size_bytes = sum([rounded_up(size, _PART_ALIGNMENT) for size in self.parts.values()])
 
     def region(self, part: str, offset_bytes: int = 0) -> Region:
         before = list(self.parts.values())[: list(self.parts).index(part)]
@@ -73,40 +71,32 @@ AnyStaging = TypeVar("AnyStaging", bound=Staging)
 
 
 def in_fewest_chunks(
-    problem: Conv, plan_for: Callable[[int], AnyStaging], room_bytes: int
+    problem: Conv, plan_for: Callable[[int], AnyStaging], room_bytes: int, image_bytes: int = 0
 ) -> AnyStaging:
-    """Returns the plan with the largest chunk that fits and divides the batch, or the smallest."""
-    small = [d for d in range(1, math.isqrt(problem.n) + 1) if problem.n % d == 0]
+    """Returns the plan with the largest chunk that fits and divides the batch, or the smallest.
+
+    A plan is known to need at least `image_bytes` for each image.
+    """
     most = max(MOST_CHUNK_ELEMENTS // image_elements(problem), 1)
-    plans = []
-    for images in sorted({*small, *(problem.n // d for d in small)}, reverse=True):
-        if images <= most:
-            plans.append(plan_for(images))
-            if plans[-1].size_bytes <= room_bytes:
-                return plans[-1]
-    return min(plans, key=lambda plan: plan.size_bytes)
+    sizes = [images for images in _divisors(problem.n) if images <= most]
+    for images in sizes:
+        if images * image_bytes > room_bytes:
+            continue
+        if (plan := plan_for(images)).size_bytes <= room_bytes:
+            return plan
+    return min(map(plan_for, sizes), key=lambda plan: plan.size_bytes)
+
+
+@lru_cache(maxsize=1024)
+def _divisors(count: int) -> Sequence[int]:
+    """Largest first."""
+    small = [each for each in range(1, math.isqrt(count) + 1) if count % each == 0]
+    return sorted({*small, *(count // each for each in small)}, reverse=True)
 
 
 def image_elements(problem: Conv) -> int:
     """Returns the elements in one image of `x` or of `y`, whichever is larger."""
-    return max(math.prod(problem.shapes[name][1:]) for name in "xy")
-
-
-def gemm_families(on_cpu: bool) -> dict[str, TiledFamily]:
-    return {each.name: each for each in FAMILIES if each.on_cpu == on_cpu}
-
-
-def joint_knobs(families: Mapping[str, TiledFamily]) -> Mapping[str, Sequence[Any]]:
-    """Returns the knobs of all the GEMM families together, and `gemm`, which names one of them.
-
-    A knob that the named family lacks is 0. The defaults are those of the first family.
-    """
-    first, *_ = families.values()
-    legal: dict[str, list[Any]] = {"gemm": list(families)}
-    for family in families.values():
-        for knob, values in family.knobs.items():
-            legal.setdefault(knob, [] if knob in first.knobs else [0]).extend([*values, 0])
-    return MappingProxyType({knob: tuple(dict.fromkeys(each)) for knob, each in legal.items()})
+    return max(math.prod(problem.shapes["x"]), math.prod(problem.shapes["y"])) // problem.n
 
 
 class GemmBasedConv(ConvFamily):
@@ -134,8 +124,7 @@ class GemmBasedConv(ConvFamily):
 
     def inner(self, config: Config) -> Candidate:
         """Returns the GEMM candidate that the config names."""
-        family = self.gemms[config["gemm"]]
-        return Candidate(family, tuple(int(config[knob]) for knob in family.knobs))
+        return gemm_named_by(config)
 
     def refusal(self, problem: Conv, hardware: Hardware) -> str | None:
         if reason := super().refusal(problem, hardware):
@@ -153,50 +142,39 @@ class GemmBasedConv(ConvFamily):
         inner, staging = self.inner(config), self.staging(problem)
         if reason := inner.why_not(staging.gemm, hardware):
             return f"its GEMM, {staging.gemm}: {reason}"
-        return self._misfit(inner, staging, hardware)
-
-    def _misfit(self, inner: Candidate, staging: Staging, hardware: Hardware) -> str | None:
-        """Returns why a candidate that can compute the GEMM cannot be used here, or None."""
-        is_unsplit = isinstance(inner.family, TritonSpecialised) and inner.config["split_k"] == 1
-        if staging.keeps_fp32 and is_unsplit:
-            return "its GEMM's sums must stay in fp32, which this kernel does only when split"
-        if staging.keeps_fp32 and isinstance(inner.family, TritonPersistent) and hardware.is_hopper:
-            tiling = Tiling(*_tiling(inner, hardware, staging.gemm.variant))
-            # The persistent kernel stages C's tile in shared memory, at two more bytes an element.
-            need = tiling.shared_bytes + 2 * tiling.block_m * tiling.block_n
-            if need > hardware.limits.shared_bytes_per_block:
-                return "its GEMM's sums must stay in fp32, and then do not fit shared memory"
-        return workspace_shortfall(_workspace_bytes(inner, staging), MAX_WORKSPACE_BYTES)
+        gemms = inner_configs(hardware, staging.variant)
+        if staging.keeps_fp32 and (reason := gemms.of(inner).fp32_refusal):
+            return reason
+        return workspace_shortfall(self.workspace_bytes(config, problem), MAX_WORKSPACE_BYTES)
 
     def workspace_bytes(self, config: Config, problem: Conv) -> int:
-        return _workspace_bytes(self.inner(config), self.staging(problem))
+        inner, staging = self.inner(config), self.staging(problem)
+        return staging.size_bytes + inner.family.workspace_bytes(inner.config, staging.gemm)
 
-    def space(
-        self, problem: Conv, hardware: Hardware, best_gemms: BestGemms
-    ) -> Iterable[tuple[Any, ...]]:
+    def space(self, problem: Conv, hardware: Hardware, best_gemms: BestGemms) -> Configs:
         staging = self.staging(problem)
-        found: dict[tuple[Any, ...], None] = {}
-        for count in (self.offered, _LONG_LIST):
-            best = best_gemms(staging.gemm, count)
-            for each in best:
-                if each.kernel in self.gemms and not self._misfit(each, staging, hardware):
-                    config = dict.fromkeys(self.knobs, 0) | each.config | {"gemm": each.kernel}
-                    found[tuple(config.values())] = None
-                if len(found) == self.offered:
-                    return list(found)
-            if len(best) < count:
-                break
-        return list(found)
-
-    def product(self, knobs: Knobs, problem: Conv, hardware: Hardware) -> Product:
-        """Describes the GEMM of one chunk."""
-        staging, rows = (
-            self.staging(problem),
-            zip(*(e.tolist() for e in knobs.values()), strict=True),
+        gemm, room = staging.gemm, MAX_WORKSPACE_BYTES - staging.size_bytes
+        gemms, partial_bytes = (
+            inner_configs(hardware, staging.variant),
+            partial_sum_bytes(2, gemm) // 2,
         )
-        variant = staging.gemm.variant
-        tiling = Tiling(*np.array([_tiling_of_row(self, row, hardware, variant) for row in rows]).T)
-        return Product(staging.gemm, tiling, writes_fp32=staging.keeps_fp32)
+        keeps_fp32 = staging.keeps_fp32
+        # Many of the fastest cannot keep their sums in fp32.
+        for count in _LONGER_LISTS if keeps_fp32 else (self.offered, *_LONGER_LISTS):
+            found = []
+            for values, _, scratch, partials, refusal in map(gemms.of, best_gemms(gemm, count)):
+                if not (keeps_fp32 and refusal) and scratch + partials * partial_bytes <= room:
+                    found.append(values)
+                    if len(found) == self.offered:
+                        return found
+        return found
+
+    def product(
+        self, configs: Configs, staging: Staging, chunks: int, hardware: Hardware
+    ) -> Product:
+        """Describes the GEMM of each chunk."""
+        tilings = inner_configs(hardware, staging.variant).tilings(configs)
+        return Product(staging.gemm, tilings, chunks, staging.keeps_fp32)
 
 
 class TritonGemmBasedConv(GemmBasedConv, TritonConvFamily):
@@ -224,24 +202,6 @@ class TritonGemmBasedConv(GemmBasedConv, TritonConvFamily):
             each._replace(arguments=tuple(_moved(value, places) for value in each.arguments))
             for each in launches
         ]
-
-
-@lru_cache(maxsize=8192)
-def _tiling(gemm: Candidate, hardware: Hardware, variant: Variant) -> tuple[float, ...]:
-    """Returns one GEMM candidate's tiling. It is slow to work out, and convolutions share many."""
-    return tuple(np.asarray(column).item() for column in tiling_of([gemm], hardware, variant))
-
-
-@lru_cache(maxsize=8192)
-def _tiling_of_row(
-    family: GemmBasedConv, values: tuple[Any, ...], hardware: Hardware, variant: Variant
-) -> Column:
-    inner = family.inner(dict(zip(family.knobs, values, strict=True)))
-    return np.array(_tiling(inner, hardware, variant), float)
-
-
-def _workspace_bytes(inner: Candidate, staging: Staging) -> int:
-    return staging.size_bytes + inner.family.workspace_bytes(inner.config, staging.gemm)
 
 
 def _writing_fp32(launch: Launch) -> Launch:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.conv.addressing import element, elements, pair, tensor
-from tilecast.kernels.conv.family import BestGemms, Pass, Stream, TritonConvFamily
+from tilecast.kernels.conv.family import BestGemms, Configs, Passes, Stream, TritonConvFamily
 from tilecast.kernels.conv.problem import FORWARD, Conv
 from tilecast.kernels.family import Config
 from tilecast.kernels.launch import Arguments, Launch, launch_of, number
-from tilecast.kernels.tiling import Knobs, Row, ceil_div, grid_shortfall
+from tilecast.kernels.tiling import ceil_div, grid_shortfall
 
 _BLOCK, _BLOCK_TERMS, _WARPS = 32, 32, 8
 # Nearly all of it is 64-bit index arithmetic.
@@ -27,17 +25,16 @@ class Naive(TritonConvFamily):
             return reason
         return super().refusal(problem, hardware)
 
-    def space(self, problem: Conv, hardware: Hardware, best_gemms: BestGemms) -> Iterable[Row]:
+    def space(self, problem: Conv, hardware: Hardware, best_gemms: BestGemms) -> Configs:
         return [()]
 
-    def passes(self, knobs: Knobs, problem: Conv, hardware: Hardware) -> list[Pass]:
+    def passes_of(self, configs: Configs, problem: Conv, hardware: Hardware) -> Passes:
         itemsize, blocks = element(problem).itemsize, _blocks(problem)
         steps = ceil_div(problem.terms, _BLOCK_TERMS)
         terms = float(blocks * _BLOCK * steps * _BLOCK_TERMS)
         moved = sum(elements(problem, name) for name in "xwy") * itemsize
-        return [
-            Stream(moved, 2 * terms * itemsize, terms * _FLOPS_PER_TERM, blocks, itemsize, steps)
-        ]
+        loaded, flops = 2 * terms * itemsize, terms * _FLOPS_PER_TERM
+        return [[Stream(moved, loaded, flops, blocks, itemsize, steps)]]
 
     def launches(
         self, config: Config, problem: Conv, hardware: Hardware, bias: bool = False

@@ -114,6 +114,9 @@ class Conv(Contraction):
         self._check()
         own["cache_key"] = tuple(own[field.name] for field in fields(self))
 
+    def __hash__(self) -> int:
+        return hash(self.cache_key)
+
     def _check(self) -> None:
         if self.c % self.groups or self.k % self.groups:
             raise InvalidInputError(

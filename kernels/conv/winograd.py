@@ -14,7 +14,7 @@ from functools import lru_cache, partial
 
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.conv.addressing import element, rounded_up, vector_length
-from tilecast.kernels.conv.family import Pass, Stream
+from tilecast.kernels.conv.family import Configs, Passes, Stream
 from tilecast.kernels.conv.inner_gemm import (
     ROOM_BYTES,
     Staging,
@@ -25,7 +25,7 @@ from tilecast.kernels.conv.problem import BACKWARD_DATA, FORWARD, Conv, Extents
 from tilecast.kernels.family import Config, Tolerance
 from tilecast.kernels.gemm.problem import Gemm
 from tilecast.kernels.launch import Arguments, Launch, Passed, buffer, launch_of, number
-from tilecast.kernels.tiling import Knobs, ceil_div
+from tilecast.kernels.tiling import ceil_div
 
 _PLACES, _TAPS = 16, 9
 _THREADS = 128
@@ -39,7 +39,7 @@ _GEMM_LAYOUTS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass
 class WinogradPlan(Staging):
     # The matrices that are the GEMM's A, B and C.
     operands: tuple[str, str, str]
@@ -80,26 +80,30 @@ class Winograd(TritonGemmBasedConv):
             launches.append(_image_launch(problem, plan, written, chunk, bias))
         return launches
 
-    def passes(self, knobs: Knobs, problem: Conv, hardware: Hardware) -> list[Pass]:
+    def passes_of(self, configs: Configs, problem: Conv, hardware: Hardware) -> Passes:
         plan = self.staging(problem)
-        before, filters, after = (_transform(problem, plan, name) for name in problem.roles)
-        each: list[Pass] = [before, self.product(knobs, problem, hardware), after]
-        return [filters, *each * (problem.n // plan.images)]
+        chunks = problem.n // plan.images
+        transforms = [_transform(problem, plan, name, chunks) for name in problem.roles]
+        return [[*transforms, self.product(configs, plan, chunks, hardware)]]
 
 
 @lru_cache(maxsize=256)
 def _plan_that_fits(problem: Conv, room_bytes: int) -> WinogradPlan:
-    return in_fewest_chunks(problem, partial(_plan, problem), room_bytes)
+    # A tile has 16 places for four pixels.
+    pixels = math.prod(_size(problem, problem.roles[2]))
+    image_bytes = 4 * pixels * (problem.c + problem.k) * element(problem).itemsize
+    return in_fewest_chunks(problem, partial(_plan, problem), room_bytes, image_bytes)
 
 
 def _plan(problem: Conv, images: int) -> WinogradPlan:
     vector, (read, _, written) = vector_length(problem), problem.roles
-    grid = tuple(int(ceil_div(side, 2)) for side in _size(problem, written))
-    rows = rounded_up(images * math.prod(grid), vector)
-    depths = {name: rounded_up(_channels(problem, name), vector) for name in "xy"}
-    areas = {"w": depths["x"] * depths["y"]} | {name: rows * depths[name] for name in "xy"}
-    batch = _PLACES * problem.groups
-    parts = {name: batch * area * element(problem).itemsize for name, area in areas.items()}
+    height, width = _size(problem, written)
+    grid = down, across = (height + 1) // 2, (width + 1) // 2
+    rows, batch = rounded_up(images * down * across, vector), _PLACES * problem.groups
+    x = rounded_up(problem.c // problem.groups, vector)
+    y = rounded_up(problem.k // problem.groups, vector)
+    depths, size = {"x": x, "y": y}, batch * element(problem).itemsize
+    parts = {"w": size * x * y, "x": size * rows * x, "y": size * rows * y}
     if problem.layout == "NHWC":
         operands, m, n = (read, "w", written), rows, depths[written]
     else:
@@ -136,10 +140,9 @@ def _block(problem: Conv, tensor: str) -> tuple[int, int]:
 
 
 def _blocks(problem: Conv, plan: WinogradPlan, tensor: str) -> int:
-    shape = (
-        (plan.depths["y"], plan.depths["x"]) if tensor == "w" else (plan.rows, plan.depths[tensor])
-    )
-    return problem.groups * math.prod(map(ceil_div, shape, _block(problem, tensor)))
+    depths, (block_rows, block_depth) = plan.depths, _block(problem, tensor)
+    rows, depth = (depths["y"], depths["x"]) if tensor == "w" else (plan.rows, depths[tensor])
+    return problem.groups * int(ceil_div(rows, block_rows) * ceil_div(depth, block_depth))
 
 
 def _launch(
@@ -203,13 +206,13 @@ def _image_launch(
     return _launch(problem, plan, tensor, "transform_images", arguments)
 
 
-def _transform(problem: Conv, plan: WinogradPlan, tensor: str) -> Stream:
-    """Describes the transform of one tensor."""
+def _transform(problem: Conv, plan: WinogradPlan, tensor: str, chunks: int) -> Stream:
+    """Describes the transform of one tensor. That of the filters serves every chunk."""
     itemsize, staged = element(problem).itemsize, plan.parts[tensor]
-    own = math.prod(problem.shapes[tensor]) * itemsize
-    if tensor != "w":
-        own = own // problem.n * plan.images
+    repeats = 1 if tensor == "w" else chunks
+    own = math.prod(problem.shapes[tensor]) * itemsize // repeats
     # The input's tiles overlap, so that each pixel is read four times.
     accessed = staged + (staged if tensor == problem.roles[0] else own)
-    flops, blocks = _FLOPS * _place_stride(problem, plan, tensor), _blocks(problem, plan, tensor)
-    return Stream(staged + own, accessed, flops, blocks, _access_width(problem, tensor) * itemsize)
+    flops, blocks = _FLOPS * staged / (_PLACES * itemsize), _blocks(problem, plan, tensor)
+    access_bytes = _access_width(problem, tensor) * itemsize
+    return Stream(staged + own, accessed, flops, blocks, access_bytes, repeats=repeats)

@@ -6,21 +6,26 @@ A `Product` pass is costed by the GEMM model, and a `Stream` pass by its memory 
 from __future__ import annotations
 
 import itertools
-from collections import Counter
-from collections.abc import Sequence
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from functools import cache, lru_cache, reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
-from tilecast.kernels.conv.family import ConvFamily, Pass, Product, Stream
+from tilecast.kernels.conv.family import Configs, ConvFamily, Product, Stream
 from tilecast.kernels.conv.problem import Conv
-from tilecast.kernels.gemm.problem import VECTOR_BYTES, Variant
+from tilecast.kernels.dtypes import DTYPES
+from tilecast.kernels.family import Family
+from tilecast.kernels.gemm.problem import VECTOR_BYTES, Gemm
 from tilecast.kernels.tiling import PARTIAL_SUM_BYTES, Column, Tiling
 from tilecast.predictor.analytical import gemm as analytical
-from tilecast.predictor.program import Program, stacked
+from tilecast.predictor.network import Floats
+from tilecast.predictor.program import Program, columns_of
+
+# Families, each with some of its configs.
+Offers = Sequence[tuple[Family, Configs]]
 
 
 class ConvConstants(NamedTuple):
@@ -46,7 +51,8 @@ class ConvConstants(NamedTuple):
 
 
 CONSTANTS = ConvConstants()
-_CACHED_PROGRAMS = 256
+_SCHEDULE = ("occupancy", "waves", "tile_fill", "wave_fill")
+_STEP_COSTS = ("math_cycles", "stall_cycles", "a_load_cycles", "b_load_cycles")
 
 
 class ConvTerms(NamedTuple):
@@ -76,101 +82,133 @@ class ConvCost(NamedTuple):
     schedule: dict[str, Column]
     shared_bytes: Column
 
+    @classmethod
+    def of(cls, table: Any) -> ConvCost:
+        """From the rows that `ROWS` names."""
+        terms, schedule = table[1 : -len(_SCHEDULE) - 1], table[-len(_SCHEDULE) - 1 : -1]
+        schedules = dict(zip(_SCHEDULE, schedule, strict=True))
+        return cls(table[0], ConvTerms(*terms), schedules, table[-1])
 
-_SCHEDULE = ("occupancy", "waves", "tile_fill", "wave_fill")
-# The cost of a pass is an array with these rows. Those before the schedule add up over the passes.
-_ROWS = ("total_us", "launches", *ConvTerms._fields, *_SCHEDULE, "shared_bytes")
-_FIRST_OF_SCHEDULE = _ROWS.index(_SCHEDULE[0])
+
+ROWS = ("total_us", *ConvTerms._fields, *_SCHEDULE, "shared_bytes")
+_NO_MODEL = np.zeros((len(ROWS), 1), np.float32)
+_Rows = dict[str, Column]
 
 
 def conv_cost(problem: Conv, candidates: Sequence[Candidate], hardware: Hardware) -> ConvCost:
     """Each candidate's predicted time, with the terms behind it."""
+    return ConvCost.of(costs_on(hardware).table(problem, offers_of(candidates)))
+
+
+def offers_of(candidates: Iterable[Candidate]) -> Offers:
+    runs = itertools.groupby(candidates, lambda each: each.family)
+    return [(family, [each.values for each in run]) for family, run in runs]
+
+
+class ConvCosts:
+    """The model on one device. All the passes of a family's configs are one recorded program."""
+
+    def __init__(self, hardware: Hardware) -> None:
+        self._hardware, self._program = hardware, cache(self._recorded)
+
+    def table(self, problem: Conv, offers: Offers) -> Floats:
+        """The `ROWS`, with a column for each config."""
+        parts: list[Floats] = []
+        for family, configs in offers:
+            if isinstance(family, ConvFamily):
+                parts += map(self._cost, family.passes_of(configs, problem, self._hardware))
+            else:
+                parts += [_NO_MODEL] * len(configs)
+        return np.concatenate(parts, 1) if parts else _NO_MODEL[:, :0]
+
+    def _cost(self, passes: list[Any]) -> Floats:
+        if not passes:
+            return _NO_MODEL
+        if type(last := passes[-1]) is Stream:
+            return self._program(len(passes), None).run(sum(passes, ()), None, None)
+        dtype = last.gemm.dtype
+        own = analytical.whole_sizes(last.gemm, DTYPES[dtype].itemsize) + last[2:]
+        program = self._program(len(passes) - 1, dtype)
+        return program.run(sum(passes[:-1], ()) + own, None, columns_of(last.tilings))
+
+    def _recorded(self, streams: int, dtype: str | None) -> Program:
+        """The cost of so many streams, and of a product if there is a `dtype`."""
+        hardware, each = self._hardware, len(Stream._fields)
+        own = len(analytical.Sizes._fields) + len(Product._fields[2:])
+
+        def model(*given: Column) -> list[Column]:
+            rest = given[streams * each :]
+            starts = range(0, streams * each, each)
+            passes = [_stream(Stream(*given[at : at + each]), hardware) for at in starts]
+            if dtype:
+                product = _product(rest[:own], Tiling(*rest[own:]), dtype, hardware)
+                return _added_up([*map(_as_transform, passes), product], product, hardware)
+            return _added_up(passes, reduce(_longer, passes), hardware)
+
+        return Program(
+            model, 1, streams * each + own * bool(dtype), len(Tiling._fields) * bool(dtype)
+        )
+
+
+def costs_on(hardware: Hardware) -> ConvCosts:
     assert hardware.speeds, "there is no model without speeds"
-    table, start = np.zeros((len(_ROWS), len(candidates))), 0
-    for family, run in itertools.groupby(candidates, lambda each: each.family):
-        values = [each.values for each in run]
-        if isinstance(family, ConvFamily):
-            knobs = dict(zip(family.knobs, map(np.array, zip(*values, strict=True)), strict=True))
-            own = table[:, start : start + len(values)]
-            _add_passes(own, family.passes(knobs, problem, hardware), hardware)
-        start += len(values)
-    total_us, launches, launch_us = table[:3]
-    later = CONSTANTS.later_launch_share * (launches - 1)
-    overhead_us = np.where(launches, hardware.speeds.launch_us * (1 + later), 0)
-    total_us += overhead_us
-    launch_us += overhead_us
-    terms, (*schedule, shared_bytes) = table[2:_FIRST_OF_SCHEDULE], table[_FIRST_OF_SCHEDULE:]
-    schedules = dict(zip(_SCHEDULE, schedule, strict=True))
-    return ConvCost(total_us, ConvTerms(*terms), schedules, shared_bytes)
+    return _costs(hardware, CONSTANTS, analytical.CONSTANTS)
 
 
-def _add_passes(table: Column, passes: Sequence[Pass], hardware: Hardware) -> None:
-    """Adds up the passes' costs, without their launch overhead. `table` has the `_ROWS`."""
-    has_product, longest_us = any(isinstance(each, Product) for each in passes), 0
-    # Each chunk of a batch repeats the same passes.
-    repeats, constants = Counter(map(id, passes)), (CONSTANTS, analytical.CONSTANTS)
-    rows = np.zeros(table.shape[1], np.int64)
-    for each in {id(each): each for each in passes}.values():
-        if isinstance(each, Product):
-            gemm, (_, tiling, *distinct, writes_fp32, sums_at_once) = each.gemm, each
-            program, device = _product(hardware, gemm.variant, writes_fp32, sums_at_once, constants)
-            sizes = (*analytical.sizes_of(gemm, device), *distinct)
-            part = program.run(sizes, rows, stacked(tiling, len(rows)))
-            np.maximum(table[-1], part[-1], out=table[-1])
-        else:
-            part = _stream(hardware, has_product, constants).run((), rows, stacked(each, len(rows)))
-        table[:_FIRST_OF_SCHEDULE] += repeats[id(each)] * part[:_FIRST_OF_SCHEDULE]
-        if isinstance(each, Product) or not has_product:
-            schedule = slice(_FIRST_OF_SCHEDULE, -1)
-            np.copyto(table[schedule], part[schedule], where=part[0] > longest_us)
-            longest_us = np.maximum(longest_us, part[0])
+# This is also keyed by the constants, which fitting changes.
+@lru_cache(16)
+def _costs(hardware: Hardware, *_: object) -> ConvCosts:
+    return ConvCosts(hardware)
 
 
-# These two are also keyed by the constants, which fitting changes.
-@lru_cache(_CACHED_PROGRAMS)
-def _product(
-    hardware: Hardware, variant: Variant, writes_fp32: bool, sums_at_once: bool, _: object
-) -> tuple[Program, analytical.DeviceCoefficients]:
-    """The cost of a `Product`, from its `Sizes`, its two distinct shares and its `Tiling`."""
+def _added_up(passes: Sequence[_Rows], main: _Rows, hardware: Hardware) -> list[Column]:
+    """The `ROWS` of all the passes with their launches. The schedule is that of the `main` one."""
     assert hardware.speeds
-    launch_us, count = hardware.speeds.launch_us, len(analytical.Sizes._fields)
-    widening = PARTIAL_SUM_BYTES / variant.output_itemsize if writes_fp32 else 1
+    rows = main | {
+        name: sum(each["repeats"] * each[name] for each in passes if name in each)
+        for name in ("total_us", "launches", *ConvTerms._fields)
+    }
+    later = CONSTANTS.later_launch_share * (rows["launches"] - 1)
+    for name in ("total_us", "launch"):
+        rows[name] = rows[name] + hardware.speeds.launch_us * (1 + later)
+    return [rows.get(name, 0) for name in ROWS]
+
+
+def _as_transform(stream: _Rows) -> _Rows:
+    """Beside a product, a stream counts wholly as `transforms`."""
+    kept = {name: stream[name] for name in ("total_us", "launches", "repeats")}
+    return kept | {"transforms": stream["total_us"]}
+
+
+def _longer(first: _Rows, second: _Rows) -> _Rows:
+    is_second = second["total_us"] > first["total_us"]
+    return {name: np.where(is_second, second[name], first[name]) for name in first}
+
+
+def _product(numbers: Sequence[Column], tiling: Tiling, dtype: str, hardware: Hardware) -> _Rows:
+    """A product's cost without its launch. `numbers` are its `Sizes`, and then its last fields."""
+    assert hardware.speeds
+    *sizes, repeats, writes_fp32, sums_at_once, a_distinct, b_distinct, padding = numbers
+    variant, launch_us = Gemm(1, 1, 1, dtype).variant, hardware.speeds.launch_us
+    widening = np.where(writes_fp32, PARTIAL_SUM_BYTES / variant.output_itemsize, 1)
     device = analytical.coefficients(Tiling(1, 1, 1).spread(1), hardware, variant).device
-    device = device._replace(written_bytes_per_element=device.written_bytes_per_element * widening)
-
-    def model(*given: Column) -> list[Column]:
-        sizes, distinct = analytical.Sizes(*given[:count]), given[count : count + 2]
-        tiling = Tiling(*given[count + 2 :])
-        tiling = tiling._replace(store_cycles=tiling.store_cycles * widening)
-        serial = np.minimum(tiling.split_k, CONSTANTS.most_serial_splits) if sums_at_once else None
-        unrounded = analytical.unrounded_coefficients(tiling, hardware, variant, serial)
-        cost = analytical.cost(unrounded._replace(device=device), sizes, distinct)
-        rows = cost.terms._asdict() | cost.schedule
-        rows["dram"] = np.maximum(rows["dram"], rows["llc"])
-        rows |= {"launch": rows["launch"] - launch_us, "total_us": cost.total_us - launch_us}
-        rows |= {"launches": 1, "shared_bytes": tiling.shared_bytes}
-        return [rows.get(name, 0) for name in _ROWS]
-
-    return Program(model, 1, count + 2, len(Tiling._fields)), device
+    device = device._replace(written_bytes_per_element=widening * device.written_bytes_per_element)
+    padded = {name: padding * getattr(tiling, name) for name in _STEP_COSTS}
+    tiling = tiling._replace(store_cycles=tiling.store_cycles * widening, **padded)
+    serial = np.minimum(
+        tiling.split_k, np.where(sums_at_once, CONSTANTS.most_serial_splits, np.inf)
+    )
+    model = analytical.unrounded_coefficients(tiling, hardware, variant, serial)
+    distinct = (a_distinct, b_distinct)
+    cost = analytical.cost(model._replace(device=device), analytical.Sizes(*sizes), distinct)
+    rows = cost.terms._asdict() | cost.schedule
+    rows["dram"] = np.maximum(rows["dram"], rows["llc"])
+    rows |= {"launch": rows["launch"] - launch_us, "total_us": cost.total_us - launch_us}
+    return rows | {"launches": 1, "repeats": repeats, "shared_bytes": tiling.shared_bytes}
 
 
-@lru_cache(_CACHED_PROGRAMS)
-def _stream(hardware: Hardware, is_beside_product: bool, _: object) -> Program:
-    """The cost of a `Stream`. Beside a product, it counts wholly as `transforms`."""
-
-    def model(*given: Column) -> list[Column]:
-        terms, schedule = _stream_parts(stream := Stream(*given), hardware)
-        total_us = analytical.soft_maximum(*(np.maximum(us, 1e-9) for us in terms.values()))
-        total_us = total_us * (stream.launches > 0)
-        rows = {"transforms": total_us} if is_beside_product else terms | schedule
-        rows |= {"total_us": total_us, "launches": stream.launches}
-        return [rows.get(name, 0) for name in _ROWS]
-
-    return Program(model, 1, 0, len(Stream._fields))
-
-
-def _stream_parts(stream: Stream, hardware: Hardware) -> tuple[dict[str, Column], ...]:
-    """A streaming pass's terms and its schedule."""
+def _stream(stream: Stream, hardware: Hardware) -> _Rows:
+    """A stream's cost without its launches."""
     speeds, limits, c = hardware.speeds, hardware.limits, CONSTANTS
     assert speeds
     units = limits.compute_units
@@ -192,12 +230,12 @@ def _stream_parts(stream: Stream, hardware: Hardware) -> tuple[dict[str, Column]
         / (1e3 * speeds.dram_gb_per_s * c.dram_share * np.sqrt(busy)),
         "latency": waves * stream.serial_steps * c.step_latency * speeds.dram_latency_ns / 1e3,
     }
-    present = stream.launches > 0
-    terms = {name: us * present for name, us in terms.items()}
-    schedule = {
+    return terms | {
+        "total_us": analytical.soft_maximum(*(np.maximum(us, 1e-9) for us in terms.values())),
+        "launches": stream.launches,
+        "repeats": stream.repeats,
         "occupancy": np.minimum(unit_blocks, c.resident_blocks),
         "waves": waves,
         "tile_fill": 1.0,
         "wave_fill": wave_fill,
     }
-    return terms, schedule

@@ -261,13 +261,16 @@ class _Reads(NamedTuple):
     b_times: Column
 
 
+def whole_sizes(problem: Gemm, itemsize: int) -> tuple[int, ...]:
+    """The problem's `Sizes`, as integers."""
+    m, n, k, layout = problem.m, problem.n, problem.k, problem.layout
+    a_alignment = math.gcd((m if layout[0] == "T" else k) * itemsize, LINE_BYTES)
+    b_alignment = math.gcd((k if layout[1] == "T" else n) * itemsize, LINE_BYTES)
+    return m, n, k, problem.batch, a_alignment, b_alignment
+
+
 def sizes_of(problem: Gemm, device: DeviceCoefficients) -> Sizes:
-    rows = (
-        problem.m if device.a_transposed else problem.k,
-        problem.k if device.b_transposed else problem.n,
-    )
-    alignments = (math.gcd(row * int(device.itemsize), int(device.line_bytes)) for row in rows)
-    return Sizes(*map(np.float32, (problem.m, problem.n, problem.k, problem.batch, *alignments)))
+    return Sizes(*map(np.float32, whole_sizes(problem, int(device.itemsize))))
 
 
 def cost(model: Coefficients, sizes: Sizes, distinct: Sequence[Column] = (1, 1)) -> Cost:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cached_property, lru_cache, partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,22 +13,32 @@ from numpy.typing import NDArray
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.catalogue import candidate_with_id, families_of
-from tilecast.kernels.conv.catalogue import conv_candidates
+from tilecast.kernels.conv.catalogue import conv_offers
 from tilecast.kernels.conv.family import ALGORITHMS
-from tilecast.kernels.conv.problem import Conv
+from tilecast.kernels.conv.problem import DIRECTIONS, Conv
 from tilecast.kernels.family import Family
 from tilecast.kernels.gemm.problem import Gemm
 from tilecast.kernels.tiling import Column
-from tilecast.predictor.analytical.conv import ConvCost, conv_cost
+from tilecast.predictor.analytical.conv import ROWS, ConvCost, Offers, costs_on, offers_of
 from tilecast.predictor.correction import Corrections
 from tilecast.predictor.measurements import in_order
-from tilecast.predictor.network import Floats
+from tilecast.predictor.network import Floats, Network
+from tilecast.predictor.program import Program, columns_of, stacked
 from tilecast.predictor.ranker import (
     Breakdown,
     CandidateOptions,
     Ranked,
+    Solutions,
 )
-from tilecast.predictor.residual.conv_features import INPUTS, REACH, conv_features
+from tilecast.predictor.residual.conv_features import (
+    CANDIDATE_NUMBERS,
+    INPUTS,
+    PROBLEM_NUMBERS,
+    REACH,
+    conv_features,
+    of_candidate,
+    of_problem,
+)
 from tilecast.predictor.residual.gemm import GemmRanker
 from tilecast.predictor.residual.model import CONV_KIND, ResidualModel
 from tilecast.predictor.residual.ranker import (
@@ -36,10 +47,51 @@ from tilecast.predictor.residual.ranker import (
     analytical_uncertainty,
 )
 from tilecast.predictor.residual.shipped import networks_for, shipped_model
+from tilecast.predictor.selection import FIRST_PICKS, Answers, behind
 
-_CACHED_PROBLEMS = 256
+_CACHED_PROBLEMS, _CACHED_CONFIGS = 256, 4096
 # The analytical model's error on convolutions over that on GEMMs, measured on an H100.
 _WIDENING = 1.55
+_CANDIDATE = attrgetter("candidate")
+
+
+class _Predictor:
+    """The times of any convolution's candidates, on a device whose speeds are described."""
+
+    def __init__(self, hardware: Hardware, networks: Sequence[Network]) -> None:
+        self.costs, self._hardware = costs_on(hardware), hardware
+        self._corrections = Corrections.trimmed(networks, INPUTS, _uncertainty(hardware))
+        self._described: dict[str, Callable[[tuple[Any, ...]], tuple[Any, ...]]] = {}
+
+    def estimates(self, problem: Conv, offers: Offers, table: Floats) -> tuple[Floats, Any]:
+        """The corrected times and their uncertainties, and the candidates, given their costs."""
+        described: list[tuple[Any, ...]] = []
+        for family, configs in offers:
+            if (describe := self._described.get(family.name)) is None:
+                describe = lru_cache(_CACHED_CONFIGS)(partial(_described, family))
+                self._described[family.name] = describe
+            described += map(describe, configs)
+        candidates, numbers = zip(*described, strict=True)
+        given = np.concatenate((table, columns_of(list(numbers))))
+        inputs = self._inputs.run(of_problem(problem, self._hardware), None, given)
+        return self._corrections.apply(inputs, None), candidates
+
+    @cached_property
+    def _inputs(self) -> Program:
+        def model(*given: Column) -> list[Column]:
+            cost = ConvCost.of(given[PROBLEM_NUMBERS:-CANDIDATE_NUMBERS])
+            features = conv_features(given[:PROBLEM_NUMBERS], given[-CANDIDATE_NUMBERS:], cost)
+            return self._corrections.inputs(cost.total_us, features)
+
+        return Program(model, 1, PROBLEM_NUMBERS, len(ROWS) + CANDIDATE_NUMBERS)
+
+
+def _described(family: Family, values: tuple[Any, ...]) -> tuple[Candidate, tuple[float, ...]]:
+    return (candidate := Candidate(family, values)), of_candidate(candidate)
+
+
+def _contends(family: Any, problem: Conv, hardware: Hardware) -> bool:
+    return not (family.last_resort or family.is_long_shot(problem, hardware))
 
 
 class ConvRanker(ResidualRanker):
@@ -51,12 +103,25 @@ class ConvRanker(ResidualRanker):
         super().__init__(model, hardware, options)
         offered = families_of(Conv.op, hardware) if options.ours is None else []
         self.families: Sequence[Any] = list(filter(options.has, offered))
-        networks = [each for each in networks_for(model, hardware) if each.kind == CONV_KIND]
-        self._corrections = Corrections.trimmed(networks, INPUTS, _uncertainty(hardware))
+        self._networks = [each for each in networks_for(model, hardware) if each.kind == CONV_KIND]
+        self._predictor = _Predictor(hardware, self._networks) if hardware.speeds else None
         self._cached_table = lru_cache(_CACHED_PROBLEMS)(self._new_table)
 
     def candidates(self, problem: Conv | None = None) -> Sequence[Candidate]:
         return self.table(problem).candidates if problem else ()
+
+    def rank(self, problem: Conv, k: int) -> Solutions:
+        """The first picks, without listing the long shots. A longer answer needs the table."""
+        if k <= FIRST_PICKS and (predictor := self._predictor):
+            hardware, families = self.hardware, self._by_direction[problem.direction]
+            contending = [each for each in families if _contends(each, problem, hardware)]
+            offers = conv_offers(contending, problem, hardware, self._best_gemms)
+            table = predictor.costs.table(problem, offers)
+            if table.shape[1] >= FIRST_PICKS:
+                estimates, candidates = predictor.estimates(problem, offers, table)
+                answers = Answers(candidates, table[-1].astype(np.int64).tolist())
+                return answers.top(problem, k, estimates, None)
+        return super().rank(problem, k)
 
     def table(self, problem: Conv, wanted: Candidate | None = None) -> CostTable:
         table = self._cached_table(problem)
@@ -68,7 +133,7 @@ class ConvRanker(ResidualRanker):
     def table_among(self, problem: Conv, candidates: Collection[Candidate]) -> CostTable:
         running = [c for c in in_order(candidates) if not c.why_not(problem, self.hardware)]
         running.sort(key=lambda each: ALGORITHMS.index(getattr(each.family, "algorithm", "")))
-        return ConvCostTable(problem, running, self.hardware, self._corrections)
+        return ConvCostTable(problem, running, self.hardware, self._networks, self._predictor)
 
     def network_kind(self, problem: Conv) -> str:
         return CONV_KIND
@@ -99,18 +164,20 @@ class ConvRanker(ResidualRanker):
         return None
 
     def _new_table(self, problem: Conv) -> ConvCostTable:
-        self._warn_once_if_outdated()
-        candidates = conv_candidates(self.families, problem, self.hardware, self._best_gemms)
-        return ConvCostTable(problem, candidates, self.hardware, self._corrections)
+        hardware, families = self.hardware, self._by_direction[problem.direction]
+        offers = conv_offers(families, problem, hardware, self._best_gemms)
+        candidates = [Candidate(family, values) for family, each in offers for values in each]
+        return ConvCostTable(problem, candidates, hardware, self._networks, self._predictor)
 
-    def _warn_once_if_outdated(self) -> None:
-        if not self._cached_table.cache_info().currsize:
-            self.model.warn_of(self.model.other_versions(self.families)[:1])
+    @cached_property
+    def _by_direction(self) -> dict[str, list[Any]]:
+        self.model.warn_of(self.model.other_versions(self.families)[:1])
+        return {way: [f for f in self.families if f.direction == way] for way in DIRECTIONS}
 
-    def _best_gemms(self, gemm: Gemm, count: int) -> list[Candidate]:
+    def _best_gemms(self, gemm: Gemm, count: int) -> Iterable[Candidate]:
         """The GEMM kernels that a convolution's candidates are built on."""
         if self.hardware.speeds:
-            return [each.candidate for each in self._gemms.rank(gemm, count)]
+            return map(_CANDIDATE, self._gemms.rank(gemm, count))
         return [each for each in self._gemms.unranked(gemm) if not each.family.last_resort][:count]
 
     @cached_property
@@ -138,23 +205,24 @@ class ConvCostTable(CostTable):
         problem: Conv,
         candidates: Sequence[Candidate],
         hardware: Hardware,
-        corrections: Corrections,
+        networks: Sequence[Network],
+        predictor: _Predictor | None,
     ) -> None:
-        super().__init__(candidates, corrections.networks, _uncertainty(hardware))
-        self._corrections = corrections
-        self._problem, self._hardware = problem, hardware
-        self._cost = conv_cost(problem, candidates, hardware) if hardware.speeds else None
-        shared_bytes = self._cost.shared_bytes if self._cost else np.zeros(len(candidates))
-        self.shared_bytes = shared_bytes.astype(np.int64).tolist()
+        super().__init__(candidates, networks, _uncertainty(hardware))
+        self._problem, self._hardware, self._predictor = problem, hardware, predictor
+        self._table: Floats = np.zeros((len(ROWS), len(candidates)))
+        if predictor:
+            self._table = predictor.costs.table(problem, offers_of(candidates))
+        self.shared_bytes = self._table[-1].astype(np.int64).tolist()
 
     def ranked(self, problem: Any, rows: NDArray[np.intp]) -> Ranked:
-        times, uncertainties = self._estimates
+        times, uncertainties, unraised = self._estimates
         rows = np.sort(rows[times[rows] > 0])
-        order = rows[np.lexsort((times[rows], self._last_resort[rows]))]
+        order = rows[np.lexsort((unraised[rows], times[rows], self._last_resort[rows]))]
         return Ranked(order, np.maximum.accumulate(times[order]), uncertainties[order])
 
     def predict(self, problem: Any, row: int) -> tuple[float, float] | tuple[None, None]:
-        time_us, uncertainty = (float(each[row]) for each in self._estimates)
+        time_us, uncertainty = (float(each[row]) for each in self._estimates[:2])
         return (time_us, uncertainty) if time_us else (None, None)
 
     def in_analytical_order(self, problem: Any, cost: ConvCost, rows: Column) -> NDArray[np.intp]:
@@ -162,20 +230,32 @@ class ConvCostTable(CostTable):
         return ordered
 
     def features(self, problem: Any, cost: ConvCost, rows: Column) -> Floats:
-        return conv_features(problem, self.candidates, cost, self._hardware)[rows]
+        shared = np.array(of_problem(problem, self._hardware), np.float32)
+        own = columns_of(list(map(of_candidate, self.candidates)))
+        return stacked(conv_features(list(shared), list(own), cost), len(self.candidates)).T[rows]
 
     def cost(self, problem: Any) -> ConvCost | None:
-        return self._cost
+        return ConvCost.of(self._table) if self._predictor else None
 
     @cached_property
-    def _estimates(self) -> tuple[Floats, Floats]:
-        """Every candidate's time, which is 0 with no model, and its uncertainty."""
-        deviations = np.full(len(self.candidates), _uncertainty(self._hardware))
-        if self._cost is None or not self.candidates:
-            return np.zeros(len(self.candidates)), deviations
-        times, rows = self._cost.total_us.copy(), ~self._last_resort
-        if self.networks:
-            features = self.features(self._problem, self._cost, rows).T
-            inputs = np.array(self._corrections.inputs(times[rows], features), np.float32)
-            times[rows], deviations[rows] = self._corrections.apply(inputs, None)
-        return times, deviations
+    def _estimates(self) -> tuple[Floats, ...]:
+        """The times, their uncertainties, and the times before any was put behind the first picks.
+
+        With no model a time is 0.
+        """
+        problem, hardware, candidates = self._problem, self._hardware, self.candidates
+        if not (self._predictor and candidates):
+            return (np.zeros(len(candidates)),) * 3
+        offers, last = offers_of(candidates), self._last_resort
+        unraised, uncertainties = self._predictor.estimates(problem, offers, self._table)[0]
+        unraised[last], uncertainties[last] = self._table[0, last], _uncertainty(hardware)
+        contenders = np.flatnonzero(
+            [
+                us > 0 and _contends(each.family, problem, hardware)
+                for each, us in zip(candidates, unraised, strict=True)
+            ]
+        )
+        if len(contenders) < FIRST_PICKS:
+            return unraised, uncertainties, unraised
+        times = np.where(last | (unraised == 0), unraised, behind(unraised, contenders))
+        return times, uncertainties, unraised

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import cache
+from math import gcd, prod
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
-from tilecast.predictor.correction import Inputs, rough_log2
-from tilecast.predictor.network import Floats
+from tilecast.kernels.family import Family
+from tilecast.kernels.tiling import Column
+from tilecast.predictor.correction import Inputs
+from tilecast.predictor.program import log2
 
 if TYPE_CHECKING:
     from tilecast.kernels.conv.problem import Conv
@@ -57,45 +60,65 @@ _SHARED = len(_PROBLEM_REACH) + len(_FLAG_REACH)
 INPUTS = Inputs(range(_SHARED), range(_SHARED, len(NAMES)), (), REACH)
 
 
-def conv_features(
-    problem: Conv, candidates: Sequence[Candidate], cost: ConvCost, hardware: Hardware
-) -> Floats:
-    """The features that `NAMES` lists, with a row for each candidate."""
-    total_us = np.maximum(cost.total_us, 1e-3)
-    schedule = [total_us, *(np.maximum(cost.schedule[name], 1e-3) for name in _SCHEDULE[1:])]
-    own = np.array(list(map(_of_candidate, candidates)), np.float32).T
-    kinds, shared = len(_ALGORITHMS) + len(_GEMMS), _of_problem(problem, hardware)[:, None]
-    rows = [shared.repeat(len(candidates), 1), own[:kinds], np.array(cost.terms) / total_us]
-    return np.vstack([*rows, rough_log2(schedule), own[kinds:]], dtype=np.float32).T
+# What `of_problem` and `of_candidate` give.
+PROBLEM_NUMBERS, CANDIDATE_NUMBERS = _SHARED, len((*_ALGORITHMS, *_GEMMS, *_KNOBS, *_OTHERS))
 
 
-@lru_cache(4096)
-def _of_candidate(candidate: Candidate) -> Floats:
-    logs = rough_log2([1 + knob for knob in _knobs(candidate)])
-    return np.concatenate([_kinds(candidate), logs])
+def conv_features(problem: Sequence[Column], own: Sequence[Column], cost: ConvCost) -> list[Column]:
+    """The features that `NAMES` lists, from the numbers of a problem and of its candidates."""
+    sizes, kinds = len(_PROBLEM_REACH), len(_ALGORITHMS) + len(_GEMMS)
+    least = np.float32(1e-3)
+    total_us = np.maximum(cost.total_us, least)
+    schedule = (np.maximum(cost.schedule[name], least) for name in _SCHEDULE[1:])
+    return [
+        *(*map(log2, problem[:sizes]), *problem[sizes:], *own[:kinds]),
+        *(term / total_us for term in cost.terms),
+        *map(log2, (total_us, *schedule, *(1 + knob for knob in own[kinds:]))),
+    ]
 
 
-def _of_problem(p: Conv, hardware: Hardware) -> Floats:
-    channels, filters, pixels = p.c // p.groups, p.k // p.groups, math.prod(p.out_size)
-    taps, stride = math.prod(p.filter), math.prod(p.stride)
-    sizes = [p.n, channels, filters, p.groups, pixels, p.out_size[-1], taps, stride]
-    sizes += [math.prod(p.dilation), p.flops, 2 + 2 * (p.dtype == "fp32")]
-    sizes += [hardware.limits.compute_units]
-    # A depthwise layer's channels run across its groups.
-    runs = (channels if channels > 1 else p.c, filters if filters > 1 else p.k)
-    sizes += (math.gcd(run, 64) for run in (*runs, math.prod(p.size), pixels, p.out_size[-1]))
-    flags = [p.layout == "NHWC", p.direction == "backward_data", p.direction == "backward_weights"]
-    flags += [taps == stride == 1 and not any(p.padding)]
-    return np.concatenate([rough_log2([float(each) for each in sizes]), flags])
+def of_problem(p: Conv, hardware: Hardware) -> tuple[int, ...]:
+    channels, filters, pixels = p.c // p.groups, p.k // p.groups, prod(p.out_size)
+    taps, stride, width = prod(p.filter), prod(p.stride), p.out_size[-1]
+    return (
+        p.n,
+        channels,
+        filters,
+        p.groups,
+        pixels,
+        width,
+        taps,
+        stride,
+        prod(p.dilation),
+        p.flops,
+        4 if p.dtype == "fp32" else 2,
+        hardware.limits.compute_units,
+        # A depthwise layer's channels run across its groups.
+        gcd(channels if channels > 1 else p.c, 64),
+        gcd(filters if filters > 1 else p.k, 64),
+        gcd(prod(p.size), 64),
+        gcd(pixels, 64),
+        gcd(width, 64),
+        p.layout == "NHWC",
+        p.direction == "backward_data",
+        p.direction == "backward_weights",
+        taps == stride == 1 and not any(p.padding),
+    )
 
 
-def _kinds(candidate: Candidate) -> list[bool]:
-    """One-hot flags for the candidate's algorithm, and for the GEMM kernel that it is built on."""
-    own = (getattr(candidate.family, "algorithm", None), *candidate.values[:2])
-    return [name in own for name in (*_ALGORITHMS, *_GEMMS)]
+def of_candidate(candidate: Candidate) -> tuple[float, ...]:
+    """One-hot flags for its algorithm and for the GEMM that it is built on, and then its knobs."""
+    values = candidate.values
+    kinds, knobs = _layout(candidate.family, *(each for each in values[:2] if type(each) is str))
+    return tuple(map(float, kinds + knobs((*values, 0))))
 
 
-def _knobs(candidate: Candidate) -> list[Any]:
-    config = {name: v for name, v in candidate.config.items() if not isinstance(v, str)}
-    named = [config.pop(name, 0) for name in _KNOBS]
-    return named + [*config.values(), *[0] * len(_OTHERS)][: len(_OTHERS)]
+@cache
+def _layout(family: Family, *texts: str) -> tuple[tuple[bool, ...], Callable[[Any], Any]]:
+    """The flags, and what picks the knobs from a config's values, which a 0 must follow."""
+    own = (getattr(family, "algorithm", None), *texts)
+    knobs = enumerate(family.knobs.items())
+    places = {name: at for at, (name, legal) in knobs if not isinstance(legal[0], str)}
+    named = [places.pop(name, -1) for name in _KNOBS]
+    others = [*places.values(), *[-1] * len(_OTHERS)][: len(_OTHERS)]
+    return tuple(name in own for name in _ALGORITHMS + _GEMMS), itemgetter(*named, *others)

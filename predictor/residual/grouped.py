@@ -50,12 +50,12 @@ from tilecast.predictor.residual.ranker import (
     analytical_uncertainty,
 )
 from tilecast.predictor.residual.shipped import networks_for, shipped_model
-from tilecast.predictor.selection import Answers, fastest
+from tilecast.predictor.selection import FIRST_PICKS, Answers, behind, fastest
 
 GROUPED_KIND = "grouped"
 # The first few picks are among this many of the analytical model's best, so that a lookup corrects
 # only those. On recorded times, correcting all ranks no better.
-_FIRST_PICKS, _SHORTLIST = 8, 64
+_SHORTLIST = 64
 _Kept = TypeVar("_Kept")
 
 
@@ -202,7 +202,7 @@ class GroupedCostTable(CostTable):
         self._last: tuple[GroupedGemm, tuple[Floats, ...]] | None = None
 
     def top(self, problem: GroupedGemm, k: int) -> Solutions:
-        if k > _FIRST_PICKS or not self._predictor:
+        if k > FIRST_PICKS or not self._predictor:
             return super().top(problem, k)
         numbers = work_numbers(problem)
         rows = fastest(self._times.run(numbers, None, None), _SHORTLIST)
@@ -257,9 +257,7 @@ class GroupedCostTable(CostTable):
             numbers = work_numbers(problem)
             unraised, uncertainties = self._predictor.estimates(numbers)
             rows = fastest(self._times.run(numbers, None, None), _SHORTLIST)
-            first = rows[fastest(unraised[rows], _FIRST_PICKS)]
-            times = np.maximum(unraised, np.nextafter(unraised[first].max(initial=0), np.inf))
-            times[first] = unraised[first]
+            times = behind(unraised, rows)
             last = self._last = problem, (times, uncertainties, unraised)
         return last[1]
 

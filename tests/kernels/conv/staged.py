@@ -30,8 +30,9 @@ def config_of(family, gemm, **knobs):
     return dict.fromkeys(family.knobs, 0) | defaults | knobs | {"gemm": gemm}
 
 
-def columns(configs):
-    return {knob: np.array([each[knob] for each in configs]) for knob in configs[0]}
+def product(family, configs, problem, hardware):
+    (passes,) = family.passes_of([tuple(each.values()) for each in configs], problem, hardware)
+    return passes[-1]
 
 
 def usual_tolerance(problem, factor=1.0):

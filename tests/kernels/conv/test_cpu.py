@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.kernels.conv.geometries import conv_operands, random_convs
-from tests.kernels.conv.staged import assert_right, columns, config_of, offered
+from tests.kernels.conv.staged import assert_right, config_of, offered, product
 from tilecast import Selector
 from tilecast.bench.compile.builder import Compilers, Tools
 from tilecast.kernels.conv.cpu import CpuIm2col, CpuNaive
@@ -72,6 +72,6 @@ def test_the_naive_kernel_rounds_every_value_as_numpy_does(tools, dtype, factor)
 def test_im2col_offers_and_describes_the_best_gemms(tools):
     family, problem = CpuIm2col("forward"), Conv(128, 64, 56, 64, 3, padding=1, dtype="fp32")
     configs = offered(family, problem, tools.hardware)
-    products = family.passes(columns(configs), problem, tools.hardware)[1::2]
-    assert len(products) > 1 and sum(each.gemm.flops for each in products) == problem.flops
-    assert len(products[0].tiling.block_m) == len(configs) > 0
+    made = product(family, configs, problem, tools.hardware)
+    assert made.repeats > 1 and made.repeats * made.gemm.flops == problem.flops
+    assert len(made.tilings) == len(configs) > 0

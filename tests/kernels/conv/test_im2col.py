@@ -9,14 +9,13 @@ import pytest
 from tests.kernels.conv.geometries import conv_operands, interpreted, random_convs
 from tests.kernels.conv.staged import (
     assert_right,
-    columns,
     config_of,
     offered,
+    product,
     usual_tolerance,
     with_bias,
 )
 from tilecast import load_hardware
-from tilecast.kernels.conv.family import Product
 from tilecast.kernels.conv.im2col import Im2col
 from tilecast.kernels.conv.problem import DIRECTIONS, Conv
 from tilecast.kernels.gemm.tiled import TritonTiled
@@ -108,10 +107,9 @@ def test_what_it_offers_for_real_layers_fits_and_is_described(hardware):
         assert 4 <= len(configs) <= 12, problem
         assert all(family.workspace_bytes(c, problem) <= MAX_WORKSPACE_BYTES for c in configs)
         assert all(c[knob] in legal for c in configs for knob, legal in family.knobs.items())
-        passes = family.passes(columns(configs), problem, hardware)
-        products = [each for each in passes if isinstance(each, Product)]
-        assert problem.flops <= sum(each.gemm.flops for each in products) < 2 * problem.flops
-        assert list(products[0].tiling.block_m) == [each["block_m"] for each in configs]
+        made = product(family, configs, problem, hardware)
+        assert problem.flops <= made.repeats * made.gemm.flops < 2 * problem.flops
+        assert [each.block_m for each in made.tilings] == [each["block_m"] for each in configs]
 
 
 def test_an_image_whose_patches_do_not_fit_is_refused():

@@ -6,17 +6,16 @@ import subprocess
 import pytest
 
 from tests.kernels.conv.geometries import random_convs
+from tests.kernels.conv.staged import product
 from tests.kernels.conv.triton_checks import (
     H100,
     TARGETS,
     assert_matches,
-    columns,
     compiled,
     configs,
 )
 from tilecast import load_hardware
 from tilecast.kernels.conv.addressing import reciprocal
-from tilecast.kernels.conv.family import Product
 from tilecast.kernels.conv.implicit_gemm import ImplicitGemm
 from tilecast.kernels.conv.problem import DIRECTIONS, Conv
 from tilecast.kernels.tiling import MAX_WORKSPACE_BYTES
@@ -26,11 +25,6 @@ SMALL = {"block_m": 64, "block_n": 32, "block_k": 16, "num_warps": 4, "num_stage
 
 def layer(c, size, k, taps, **more):
     return Conv(128, c, size, k, taps, **{"padding": taps // 2, "dtype": "fp16"} | more)
-
-
-def product(family, config, problem, hardware):
-    passes = family.passes(columns([config]), problem, hardware)
-    return next(each for each in passes if isinstance(each, Product))
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
@@ -117,7 +111,9 @@ def test_a_depthwise_layer_is_offered_one_tile():
 def test_a_strided_backward_pass_is_described_without_its_idle_taps():
     problem = layer(64, 56, 64, 3, stride=2, direction="bwd", layout="NHWC")
     config = SMALL | {"split_k": 1, "repack": 0}
-    assert product(ImplicitGemm("backward_data"), config, problem, H100).gemm.flops == problem.flops
+    assert (
+        product(ImplicitGemm("backward_data"), [config], problem, H100).gemm.flops == problem.flops
+    )
 
 
 def test_it_compiles_within_its_estimate(python, tmp_path):
@@ -128,7 +124,7 @@ def test_it_compiles_within_its_estimate(python, tmp_path):
         problem = layer(64, 28, 64, 3, direction=direction, layout="NHWC", dtype="bf16")
         config = configs(family, problem, hardware)[0]
         jobs.append((family.launches(config, problem, hardware)[0].kernel, hardware))
-        estimate = product(family, config, problem, hardware).tiling.shared_bytes[0]
+        estimate = product(family, [config], problem, hardware).tilings[0].shared_bytes
         # On gfx950, Triton 3.9 pads the rows that it copies straight to LDS.
         estimates.append(estimate + (estimate // 32 if name == "mi355x" else 0))
     for binary, estimate in zip(compiled(python, tmp_path, jobs), estimates, strict=True):

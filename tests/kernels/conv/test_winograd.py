@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 from tests.kernels.conv.geometries import conv_operands, interpreted, random_convs
-from tests.kernels.conv.staged import assert_right, columns, config_of, offered, with_bias
+from tests.kernels.conv.staged import assert_right, config_of, offered, product, with_bias
 from tilecast import load_hardware
-from tilecast.kernels.conv.family import Product
 from tilecast.kernels.conv.problem import Conv
 from tilecast.kernels.conv.winograd import Winograd
 from tilecast.kernels.tiling import MAX_WORKSPACE_BYTES
@@ -136,8 +135,8 @@ def test_real_layers_fit_are_described_and_share_their_transforms(hardware):
         configs = offered(family, problem, hardware)
         assert len(configs) == family.offered
         assert all(family.workspace_bytes(c, problem) <= MAX_WORKSPACE_BYTES for c in configs)
-        passes = family.passes(columns(configs), problem, hardware)
-        flops = sum(each.gemm.flops for each in passes if isinstance(each, Product))
+        made = product(family, configs, problem, hardware)
+        flops = made.repeats * made.gemm.flops
         assert 16 / 36 <= flops / problem.flops < 0.6
         kernels = (each.kernel for each in family.launches(configs[0], problem, hardware))
         transforms |= {each for each in kernels if each.module == "conv_winograd"}

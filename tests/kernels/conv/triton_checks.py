@@ -33,10 +33,6 @@ def configs(family, problem, hardware=H100):
     return [dict(zip(family.knobs, row, strict=True)) for row in rows]
 
 
-def columns(some):
-    return {name: np.array([config[name] for config in some]) for name in some[0]}
-
-
 def operands(problem, bias):
     arrays, expected = conv_operands(problem)
     if bias and problem.direction == FORWARD:
