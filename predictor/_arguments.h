@@ -12,13 +12,14 @@ static int refuse(const char *message) { return PyErr_SetString(PyExc_ValueError
 static int out_of_date(void) { return refuse("the C core is out of date; reinstall tilecast"); }
 static int fits(int does) { return does || refuse("the arguments do not fit together"); }
 
-static PyObject *numpy_empty, *float32, *int64;
+static PyObject *numpy_empty, *float32, *int64, *cache_key;
 
-static int find_numpy(void) {
+static int find_names(void) {
     PyObject *numpy = PyImport_ImportModule("numpy");
     int found = numpy && (numpy_empty = PyObject_GetAttrString(numpy, "empty")) &&
                 (float32 = PyObject_CallMethod(numpy, "dtype", "s", "float32")) &&
-                (int64 = PyObject_CallMethod(numpy, "dtype", "s", "int64"));
+                (int64 = PyObject_CallMethod(numpy, "dtype", "s", "int64")) &&
+                (cache_key = PyUnicode_InternFromString("cache_key"));
     Py_XDECREF(numpy);
     return found;
 }

@@ -78,7 +78,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_core", .m_si
 
 PyMODINIT_FUNC PyInit__core(void) {
     PyTypeObject *types[] = {&answers_type, &corrections_type, &program_type, &table_type};
-    PyObject *module = find_numpy() ? PyModule_Create(&definition) : NULL;
+    PyObject *module = find_names() ? PyModule_Create(&definition) : NULL;
     for (size_t at = 0; module && at < Py_ARRAY_LENGTH(types); at++)
         if (PyModule_AddType(module, types[at]) < 0) Py_CLEAR(module);
     if (module && (PyModule_AddStringConstant(module, "INSTRUCTIONS", choose_routines()) < 0 ||

@@ -5,6 +5,8 @@
 #define BATCH 32
 #define ROWS 4
 #define MOST_WIDTH 128
+/* Rows that were a power of two apart would compete for the same places in the cache. */
+#define PITCH (MOST_WIDTH + 16)
 #define MOST_MEMBERS 8
 #define MOST_CORRECTIONS 4
 
@@ -62,34 +64,41 @@ typedef int32_t Mask __attribute__((vector_size(32)));
         else block(2, h, __VA_ARGS__);                                                    \
     }
 
-/* Adds `inputs[row * row_step + j * input_step] * weights[j * width ...]` over j, in order. */
+/* Adds `inputs[row * row_step] * weights[...]` to each row's sums. */
 INLINE void accumulate(int vectors, Lanes sums[ROWS][3], const float *inputs, int row_step,
-                       int input_step, const float *weights, int count, int width) {
-    for (int j = 0; j < count; j++)
-        EACH_SUM sums[r][v] +=
-            inputs[r * row_step + j * input_step] * LANES(weights + j * width + 8 * v);
+                       const float *weights) {
+    EACH_SUM sums[r][v] += inputs[r * row_step] * LANES(weights + 8 * v);
 }
 
+/* `fired` gets, for each unit, bits that are set if it is above zero for any of the rows. */
 INLINE void first_layer(int vectors, int h, Shape s, int count, const int32_t *rows,
                         const float *starts, const float *common, float (*own)[BATCH],
-                        const float *weights, float *hidden) {
+                        const float *weights, float (*hidden)[PITCH], Mask *fired) {
+    for (int v = 0; v < vectors; v++) fired[h / 8 + v] = (Mask){0};
     for (int i = 0; i < count; i += TOGETHER_ROWS) {
         Lanes sums[ROWS][3];
         EACH_SUM sums[r][v] = LANES(starts + (size_t)rows[i + r] * s.first + h + 8 * v) +
                               LANES(common + h + 8 * v);
-        accumulate(vectors, sums, &own[0][i], 1, BATCH, weights + h, s.own, s.first);
-        EACH_SUM LANES(hidden + (i + r) * s.first + h + 8 * v) = RECTIFIED(sums[r][v]);
+        for (int j = 0; j < s.own; j++)
+            accumulate(vectors, sums, &own[j][i], 1, weights + j * s.first + h);
+        EACH_SUM {
+            const Mask is_positive = sums[r][v] > 0;
+            fired[h / 8 + v] |= is_positive;
+            LANES(hidden[i + r] + h + 8 * v) = (Lanes)((Mask)sums[r][v] & is_positive);
+        }
     }
 }
 
-/* The second layer, and its products with the third's weights, added up lane by lane. */
-INLINE void later_layers(int vectors, int h, Shape s, int count, const float *hidden,
-                         const float *weights, const float *bias, const float *third,
-                         Lanes *folded) {
+/* The second layer, and its products with the third's weights, added up lane by lane. It reads
+ * only the `active` units of the first. The others, up to half, would add zeros. */
+INLINE void later_layers(int vectors, int h, Shape s, int count, float (*hidden)[PITCH],
+                         const int *active, int actives, const float *weights, const float *bias,
+                         const float *third, Lanes *folded) {
     for (int i = 0; i < count; i += TOGETHER_ROWS) {
         Lanes sums[ROWS][3];
         EACH_SUM sums[r][v] = LANES(bias + h + 8 * v);
-        accumulate(vectors, sums, hidden + i * s.first, s.first, 1, weights + h, s.first, s.second);
+        for (const int *j = active; j < active + actives; j++)
+            accumulate(vectors, sums, hidden[i] + *j, PITCH, weights + *j * s.second + h);
         EACH_SUM {
             Lanes products = RECTIFIED(sums[r][v]) * LANES(third + h + 8 * v);
             if (h + v) folded[i + r] += products;
@@ -102,19 +111,22 @@ INLINE void member_outputs(const Correction *c, Shape s, size_t member, int coun
                            const int32_t *rows, const float *shared, float (*own)[BATCH],
                            float *outputs) {
     const float *first = c->array[FIRST] + member * (s.shared + s.own) * s.first;
+    const float *starts = c->array[STARTS] + member * c->candidates * s.first;
     float common[MOST_WIDTH] __attribute__((aligned(32)));
-    float hidden[BATCH * MOST_WIDTH] __attribute__((aligned(32)));
+    float hidden[BATCH][PITCH] __attribute__((aligned(32)));
     Lanes folded[BATCH];
+    Mask fired[MOST_WIDTH / 8];
+    int active[MOST_WIDTH], actives = 0;
 
     for (int h = 0; h < s.first; h += 8) {
         Lanes sum = {0};
         for (int j = 0; j < s.shared; j++) sum += shared[j] * LANES(first + j * s.first + h);
         LANES(common + h) = sum;
     }
-    IN_BLOCKS(first_layer, s.first, s, count, rows,
-              c->array[STARTS] + member * c->candidates * s.first, common, own,
-              first + s.shared * s.first, hidden)
-    IN_BLOCKS(later_layers, s.second, s, count, hidden,
+    IN_BLOCKS(first_layer, s.first, s, count, rows, starts, common, own,
+              first + s.shared * s.first, hidden, fired)
+    for (int j = 0; j < s.first; j++) active[actives] = j, actives -= fired[j / 8][j % 8];
+    IN_BLOCKS(later_layers, s.second, s, count, hidden, active, actives,
               c->array[SECOND] + member * s.first * s.second,
               c->array[SECOND_BIAS] + member * s.second, c->array[THIRD] + member * s.second,
               folded)
@@ -125,48 +137,46 @@ INLINE void member_outputs(const Correction *c, Shape s, size_t member, int coun
     }
 }
 
-/* Adds one ensemble's log2 correction to `exponents`, and blends its uncertainty into
- * `uncertainties`. Both effects fade with the problem's distance from the training range. */
-INLINE void correct_once(const Correction *c, Shape s, int count, const int32_t *rows,
-                         const float *shared, float (*own)[BATCH], float *exponents,
-                         float *uncertainties) {
+/* One ensemble's work on a batch. Its effects fade with `trust`, which falls with the problem's
+ * distance from the training range. */
+typedef struct {
+    float trust, outputs[MOST_MEMBERS][BATCH];
+} Outputs;
+
+/* Runs the members from `from` to before `to`. `count` is a multiple of ROWS, up to BATCH. A shape
+ * that is known here makes faster code. */
+INLINE void run_members(const Correction *c, Shape s, int from, int to, int count,
+                        const int32_t *rows, const float *shared, float (*own)[BATCH], Outputs *o) {
     const float *low = c->array[LOW], *high = c->array[HIGH];
     float distance = c->distance, inside[MOST_WIDTH], clipped[MOST_WIDTH][BATCH];
     for (int j = 0; j < s.shared; j++) {
         inside[j] = clip(shared[j], low[j], high[j]);
         distance = most(distance, fabsf(shared[j] - inside[j]) * c->array[REACH][j]);
     }
-    const float trust = clip((c->far - distance) / (c->far - c->near), 0, 1);
-    if (trust == 0) return;
+    o->trust = clip((c->far - distance) / (c->far - c->near), 0, 1);
     for (int j = 0; j < s.own; j++)
-        for (int i = 0; i < count; i++)
+        for (int i = 0; i < BATCH; i++)
             clipped[j][i] = clip(own[j][i], low[s.shared + j], high[s.shared + j]);
+    for (int e = from; e < to; e++)
+        member_outputs(c, s, e, count, rows, inside, clipped, o->outputs[e]);
+}
 
-    float outputs[MOST_MEMBERS][BATCH], mean[BATCH] = {0}, spread[BATCH] = {0};
-    for (int e = 0; e < c->members; e++) {
-        member_outputs(c, s, e, count, rows, inside, clipped, outputs[e]);
-        for (int i = 0; i < count; i++) mean[i] += outputs[e][i];
-    }
+/* Adds an ensemble's log2 correction to `exponents`, and blends its uncertainty into the others. */
+INLINE void add_correction(const Correction *c, const Outputs *o, int count, const int32_t *rows,
+                           float *exponents, float *uncertainties) {
+    float mean[BATCH] = {0}, spread[BATCH] = {0};
+    for (int e = 0; e < c->members; e++)
+        for (int i = 0; i < count; i++) mean[i] += o->outputs[e][i];
     for (int i = 0; i < count; i++) mean[i] /= c->members;
     for (int e = 0; e < c->members; e++)
         for (int i = 0; i < count; i++)
-            spread[i] += (outputs[e][i] - mean[i]) * (outputs[e][i] - mean[i]);
+            spread[i] += (o->outputs[e][i] - mean[i]) * (o->outputs[e][i] - mean[i]);
     for (int i = 0; i < count; i++) {
         float learnt = sqrtf(c->least_variance + c->variance_per_spread * (spread[i] / c->members));
         learnt = most(learnt, c->array[LEAST_DEVIATIONS][rows[i]]);
-        exponents[i] += trust * mean[i];
-        uncertainties[i] += trust * (learnt - uncertainties[i]);
+        exponents[i] += o->trust * mean[i];
+        uncertainties[i] += o->trust * (learnt - uncertainties[i]);
     }
-}
-
-/* `count` is a multiple of ROWS, up to BATCH. A `shape` that is known here makes faster code. */
-INLINE void correct(const Corrections *all, const Shape *shape, int count, const int32_t *rows,
-                    const float *shared, float (*own)[BATCH], float *exponents,
-                    float *uncertainties) {
-    for (int i = 0; i < count; i++) exponents[i] = 0, uncertainties[i] = all->uncertainty;
-    for (const Correction *c = all->each; c < all->each + all->count; c++)
-        correct_once(c, shape ? *shape : c->shape, count, rows, shared, own, exponents,
-                     uncertainties);
 }
 
 /* `inputs` has `count` analytical times, and then as many of each feature. `outputs` gets the
@@ -183,8 +193,13 @@ INLINE void correct_many(const Corrections *all, const float *inputs, const int6
         for (int j = 0; j < s.own; j++)
             for (int i = 0; i < BATCH; i++)
                 own[j][i] = i < size ? inputs[(1 + s.shared + j) * count + at + i] : 0;
-        correct(all, NULL, ceil_div(size, ROWS) * ROWS, batch, shared, own, exponents,
-                uncertainties);
+        for (int i = 0; i < size; i++) exponents[i] = 0, uncertainties[i] = all->uncertainty;
+        for (const Correction *c = all->each; c < all->each + all->count; c++) {
+            Outputs o;
+            run_members(c, c->shape, 0, c->members, ceil_div(size, ROWS) * ROWS, batch, shared, own,
+                        &o);
+            add_correction(c, &o, size, batch, exponents, uncertainties);
+        }
         for (int i = 0; i < size; i++) {
             outputs[at + i] = inputs[at + i] * rough_exp2(exponents[i]);
             outputs[count + at + i] = uncertainties[i];

@@ -51,83 +51,129 @@ typedef struct {
     float compute[CHUNK], loads[CHUNK], l2[CHUNK], far[CHUNK], latency[CHUNK], epilogue[CHUNK];
 } Detail;
 
+/* The problem, and what follows from it whatever the candidate. */
+typedef struct {
+    float m, n, k, batch, outputs;
+    float a_overhead, b_overhead, a_bytes, b_bytes, l2_overflow, overflow, written;
+} Sizes;
+
+#define C(name) chunk->column[name][i]
+
+/* A GPU's kernels are plain: they pad whole tiles, load while they multiply, and load for each tile.
+ * This and the other flags below are constants, so that the compiler leaves out what has no effect. */
+INLINE int is_plain(const Chunk *chunk, int i) {
+    const int64_t block_k = C(BLOCK_K);
+    return C(GRAIN_M) == C(BLOCK_M) && C(GRAIN_N) == C(BLOCK_N) && C(GRAIN_K) == C(BLOCK_K) &&
+           !(block_k & (block_k - 1)) && C(SERIAL_LOADS) == 0 && C(REFETCHES) == 1;
+}
+
+INLINE void counts(const Chunk *restrict chunk, int width, Sizes s, Detail *restrict x) {
+    for (int i = 0; i < width; i++) {
+        x->tiles_m[i] = ceilf(s.m / C(BLOCK_M));
+        x->tiles_n[i] = ceilf(s.n / C(BLOCK_N));
+        x->steps[i] = ceilf(s.k / (C(BLOCK_K) * C(SPLIT_K)));
+        float blocks = x->tiles_m[i] * x->tiles_n[i] * s.batch * C(SPLIT_K);
+        x->unit_blocks[i] = ceilf(blocks / (C(UNITS) * C(BLOCK_GRAIN))) * C(BLOCK_GRAIN);
+    }
+}
+
+INLINE void on_unit(const Chunk *restrict chunk, int width, Device d, Sizes s, int plain,
+                    Detail *restrict x) {
+    for (int i = 0; i < width; i++) {
+        float grain = C(BLOCK_GRAIN), unit_blocks = x->unit_blocks[i];
+        float waves = x->waves[i] = ceilf(unit_blocks / (C(OCCUPANCY) * grain)) * grain;
+        float serial_steps = waves * x->steps[i];
+        float rows = s.m / x->tiles_m[i], columns = s.n / x->tiles_n[i];
+        float unit_area = unit_blocks * (C(BLOCK_M) * C(BLOCK_N)), depth = x->steps[i] * C(BLOCK_K);
+        if (!plain) {
+            float padded = (ceilf(least(rows, C(BLOCK_M)) / C(GRAIN_M)) * C(GRAIN_M)) *
+                           (ceilf(least(columns, C(BLOCK_N)) / C(GRAIN_N)) * C(GRAIN_N));
+            float first_tile = least(C(BLOCK_M), s.m) * least(C(BLOCK_N), s.n);
+            unit_area = most(unit_blocks * padded, first_tile * grain);
+            depth = most(s.k / C(SPLIT_K), x->steps[i] * C(GRAIN_K));
+        }
+        float a_load = C(A_LOAD_US) + d.stream_us * (s.a_overhead * C(A_RUNS_PER_BYTE));
+        float b_load = C(B_LOAD_US) + d.stream_us * (s.b_overhead * C(B_RUNS_PER_BYTE));
+        x->loads[i] = unit_blocks * depth * (rows * a_load + columns * b_load);
+        float stalls = serial_steps * C(STALL_US) / least(most(unit_blocks, 1), C(OCCUPANCY));
+        float compute = unit_area * depth * C(MATH_US) + stalls;
+        x->compute[i] = plain ? compute : compute + C(SERIAL_LOADS) * x->loads[i];
+        x->latency[i] = serial_steps * C(LATENCY_US);
+        x->epilogue[i] = unit_blocks * rows * columns * C(STORE_US) + waves * C(BLOCK_US);
+    }
+}
+
+INLINE void traffic(const Chunk *restrict chunk, int width, Device d, Sizes s, int has_llc,
+                    int overflows, Detail *restrict x) {
+    for (int i = 0; i < width; i++) {
+        float a_times = 1 + C(REFETCHES) * (x->tiles_n[i] - 1);
+        float b_times = 1 + C(REFETCHES) * (x->tiles_m[i] - 1);
+        x->l2[i] = (s.a_bytes * a_times + s.b_bytes * b_times) * d.l2_us_per_byte;
+
+        float window = least(C(UNITS) * C(OCCUPANCY), x->tiles_m[i] * x->tiles_n[i]);
+        float tallest = most(C(GROUP_M), window / x->tiles_n[i]);
+        float window_m = least(least(tallest, x->tiles_m[i]), window);
+        float a_per_window = a_times * window_m / window, b_per_window = b_times / window_m;
+
+        float chiplets_m = least(C(MOST_CHIPLETS_M), most(x->tiles_m[i] * C(CHIPLETS_PER_ROW), 1));
+        float chiplets_n = least(d.chiplets / chiplets_m, x->tiles_n[i]);
+        float a_misses = chiplets_n * fetches(a_per_window, s.l2_overflow);
+        float b_misses = chiplets_m * fetches(b_per_window, s.l2_overflow);
+        float llc = (s.a_bytes * a_misses + s.b_bytes * b_misses) * d.llc_us_per_byte;
+
+        a_misses = overflows ? fetches(a_per_window, s.overflow) : 1;
+        b_misses = overflows ? fetches(b_per_window, s.overflow) : 1;
+        a_misses += d.dram_overhead_share * (s.a_overhead * C(A_RUNS_PER_BYTE));
+        b_misses += d.dram_overhead_share * (s.b_overhead * C(B_RUNS_PER_BYTE));
+        float dram = (s.a_bytes * a_misses + s.b_bytes * b_misses + s.written) * d.dram_us_per_byte;
+        x->far[i] = has_llc ? most(llc, dram) : dram;
+    }
+}
+
+INLINE void totals(const Chunk *restrict chunk, int width, Sizes s, const Detail *restrict x,
+                   float *restrict times) {
+    float largest[CHUNK], powers[CHUNK];
+    for (int i = 0; i < width; i++) {
+        float near = most(x->loads[i], x->l2[i]);
+        largest[i] = most(most(x->compute[i], near), most(x->far[i], x->latency[i]));
+        float scale = 1 / largest[i];
+        powers[i] = (fourth_power(x->compute[i] * scale) + fourth_power(near * scale)) +
+                    (fourth_power(x->far[i] * scale) + fourth_power(x->latency[i] * scale));
+    }
+    for (int i = 0; i < width; i++) {
+        float main_loop = largest[i] * sqrtf(sqrtf(powers[i]));
+        float split_k_sum = C(SUM_FIXED_US) + s.outputs * C(SUM_ELEMENT_US);
+        times[i] = C(LAUNCH_US) + main_loop + x->epilogue[i] + split_k_sum;
+    }
+}
+#undef C
+
 /* Writes to `times` the predictions for the first `width` candidates of each of `count` chunks. */
-INLINE void cost_loop(const Chunk *restrict chunks, size_t count, int width, const Device *device,
-                      const Problem *p, float *restrict times, Detail *restrict x) {
+INLINE void cost_loop(const Chunk *restrict chunks, size_t count, int width, int plain,
+                      const Device *device, const Problem *p, float *restrict times,
+                      Detail *restrict x) {
     const Device d = *device;
     const float m = p->m, n = p->n, k = p->k, batch = p->batch;
-    const float a_overhead = run_overhead(&d, d.a_transposed ? p->m : p->k);
-    const float b_overhead = run_overhead(&d, d.b_transposed ? p->k : p->n);
-    const float a_bytes = m * k * batch * d.itemsize, b_bytes = n * k * batch * d.itemsize;
-    const float entry_bytes = (m + n) * k * d.itemsize, outputs = m * n * batch;
-    const float l2_overflow = most(1 - d.l2_bytes_per_chiplet / entry_bytes, 0);
-    const float overflow = most(1 - d.last_cache_bytes / entry_bytes, 0);
-    const float written = outputs * d.written_bytes_per_element;
-
-    /* There are four short loops, because one long chain of divisions would stall the CPU. */
-    for (size_t at = 0; at < count; at++, times += CHUNK) {
-#define C(name) chunks[at].column[name][i]
-        for (int i = 0; i < width; i++) {
-            x->tiles_m[i] = ceilf(m / C(BLOCK_M));
-            x->tiles_n[i] = ceilf(n / C(BLOCK_N));
-            x->steps[i] = ceilf(ceilf(k / C(BLOCK_K)) / C(SPLIT_K));
-            float blocks = x->tiles_m[i] * x->tiles_n[i] * batch * C(SPLIT_K);
-            x->unit_blocks[i] = ceilf(blocks / (C(UNITS) * C(BLOCK_GRAIN))) * C(BLOCK_GRAIN);
-        }
-
-        for (int i = 0; i < width; i++) {
-            float grain = C(BLOCK_GRAIN);
-            float waves = x->waves[i] = ceilf(x->unit_blocks[i] / (C(OCCUPANCY) * grain)) * grain;
-            float serial_steps = waves * x->steps[i];
-            float rows = m / x->tiles_m[i], columns = n / x->tiles_n[i];
-            float padded = (ceilf(rows / C(GRAIN_M)) * C(GRAIN_M)) *
-                           (ceilf(columns / C(GRAIN_N)) * C(GRAIN_N));
-            float first_tile = least(C(BLOCK_M), m) * least(C(BLOCK_N), n);
-            float unit_area = most(x->unit_blocks[i] * padded, first_tile * grain);
-            float depth = most(k / C(SPLIT_K), x->steps[i] * C(GRAIN_K));
-            float a_load = C(A_LOAD_US) + d.stream_us * (a_overhead * C(A_RUNS_PER_BYTE));
-            float b_load = C(B_LOAD_US) + d.stream_us * (b_overhead * C(B_RUNS_PER_BYTE));
-            x->loads[i] = x->unit_blocks[i] * depth * (rows * a_load + columns * b_load);
-            float together = least(most(x->unit_blocks[i], 1), C(OCCUPANCY));
-            float stalls = serial_steps * C(STALL_US) / together;
-            x->compute[i] = unit_area * depth * C(MATH_US) + stalls + C(SERIAL_LOADS) * x->loads[i];
-            x->latency[i] = serial_steps * C(LATENCY_US);
-            x->epilogue[i] = x->unit_blocks[i] * rows * columns * C(STORE_US) + waves * C(BLOCK_US);
-        }
-
-        for (int i = 0; i < width; i++) {
-            float a_times = 1 + C(REFETCHES) * (x->tiles_n[i] - 1);
-            float b_times = 1 + C(REFETCHES) * (x->tiles_m[i] - 1);
-            x->l2[i] = (a_bytes * a_times + b_bytes * b_times) * d.l2_us_per_byte;
-
-            float window = least(C(UNITS) * C(OCCUPANCY), x->tiles_m[i] * x->tiles_n[i]);
-            float tallest = most(C(GROUP_M), window / x->tiles_n[i]);
-            float window_m = least(least(tallest, x->tiles_m[i]), window);
-            float a_per_window = a_times * window_m / window, b_per_window = b_times / window_m;
-
-            float chiplets_m = least(C(MOST_CHIPLETS_M), most(x->tiles_m[i] * C(CHIPLETS_PER_ROW), 1));
-            float chiplets_n = least(d.chiplets / chiplets_m, x->tiles_n[i]);
-            float a_misses = chiplets_n * fetches(a_per_window, l2_overflow);
-            float b_misses = chiplets_m * fetches(b_per_window, l2_overflow);
-            float llc = (a_bytes * a_misses + b_bytes * b_misses) * d.llc_us_per_byte;
-
-            float a_waste = a_overhead * C(A_RUNS_PER_BYTE);
-            float b_waste = b_overhead * C(B_RUNS_PER_BYTE);
-            a_misses = fetches(a_per_window, overflow) + d.dram_overhead_share * a_waste;
-            b_misses = fetches(b_per_window, overflow) + d.dram_overhead_share * b_waste;
-            float dram = (a_bytes * a_misses + b_bytes * b_misses + written) * d.dram_us_per_byte;
-            x->far[i] = most(llc, dram);
-        }
-
-        for (int i = 0; i < width; i++) {
-            float near = most(x->loads[i], x->l2[i]);
-            float largest = most(most(x->compute[i], near), most(x->far[i], x->latency[i]));
-            float scale = 1 / largest;
-            float powers = (fourth_power(x->compute[i] * scale) + fourth_power(near * scale)) +
-                           (fourth_power(x->far[i] * scale) + fourth_power(x->latency[i] * scale));
-            float split_k_sum = C(SUM_FIXED_US) + outputs * C(SUM_ELEMENT_US);
-            times[i] = C(LAUNCH_US) + largest * sqrtf(sqrtf(powers)) + x->epilogue[i] + split_k_sum;
-        }
-#undef C
+    const float entry_bytes = (m + n) * k * d.itemsize;
+    const Sizes s = {
+        m, n, k, batch, m * n * batch,
+        .a_overhead = run_overhead(&d, d.a_transposed ? p->m : p->k),
+        .b_overhead = run_overhead(&d, d.b_transposed ? p->k : p->n),
+        .a_bytes = m * k * batch * d.itemsize,
+        .b_bytes = n * k * batch * d.itemsize,
+        .l2_overflow = most(1 - d.l2_bytes_per_chiplet / entry_bytes, 0),
+        .overflow = most(1 - d.last_cache_bytes / entry_bytes, 0),
+        .written = m * n * batch * d.written_bytes_per_element,
+    };
+    /* The loops are short, because one long chain of divisions would stall the CPU. */
+    for (const Chunk *chunk = chunks; chunk < chunks + count; chunk++, times += CHUNK) {
+        counts(chunk, width, s, x);
+        if (plain) on_unit(chunk, width, d, s, 1, x);
+        else on_unit(chunk, width, d, s, 0, x);
+        /* Most GPUs have no cache beyond L2, and many problems fit the last one. */
+        if (d.llc_us_per_byte) traffic(chunk, width, d, s, 1, 1, x);
+        else if (s.overflow) traffic(chunk, width, d, s, 0, 1, x);
+        else traffic(chunk, width, d, s, 0, 0, x);
+        totals(chunk, width, s, x, times);
     }
 }

@@ -8,18 +8,24 @@ typedef struct {
     Answers *answers;
 } Table;
 
-/* Both methods take a Gemm's key, which is (m, n, k, dtype, layout, batch, ...), and a count. */
-static int parse(PyObject *const *arguments, int enough, Problem *p, int64_t *last) {
-    if (!enough || !PyTuple_Check(arguments[0]) || PyTuple_GET_SIZE(arguments[0]) < 6)
-        return PyErr_SetString(PyExc_TypeError, "wrong arguments"), 0;
-    PyObject *const *key = &PyTuple_GET_ITEM(arguments[0], 0);
-    PyObject *given[] = {key[0], key[1], key[2], key[5], arguments[1]};
+static int read_sizes(PyObject *key, PyObject *count, Problem *p, int64_t *last) {
+    if (!fits(PyTuple_Check(key) && PyTuple_GET_SIZE(key) >= 6)) return 0;
+    PyObject *const *parts = &PyTuple_GET_ITEM(key, 0);
+    PyObject *given[] = {parts[0], parts[1], parts[2], parts[5], count};
     int64_t *targets[] = {&p->m, &p->n, &p->k, &p->batch, last};
     for (int i = 0; i < 5; i++) {
         *targets[i] = PyLong_AsLongLong(given[i]);
         if (*targets[i] < (i < 4)) return PyErr_Occurred() ? 0 : refuse("a size is too small");
     }
     return 1;
+}
+
+/* Both methods take a Gemm, whose key is (m, n, k, dtype, layout, batch, ...), and a count. */
+static int parse(PyObject *const *arguments, Py_ssize_t given, Problem *p, int64_t *last) {
+    PyObject *key = fits(given == 2) ? PyObject_GetAttr(arguments[0], cache_key) : NULL;
+    const int is_read = key && read_sizes(key, arguments[1], p, last);
+    Py_XDECREF(key);
+    return is_read;
 }
 
 /* The caller frees `ranking->picks`. */
@@ -35,10 +41,10 @@ static PyObject *table_top(Table *table, PyObject *const *arguments, Py_ssize_t 
     Problem problem;
     Ranking ranking;
     int64_t wanted;
-    if (!parse(arguments, given == 3, &problem, &wanted)) return NULL;
+    if (!parse(arguments, given, &problem, &wanted)) return NULL;
     if (!ranked(&table->all, &problem, wanted, &ranking)) return NULL;
     int64_t size = Py_MIN(wanted, ranking.found);
-    PyObject *best = new_answer(table->answers, ranking.picks, size, arguments[2], 1);
+    PyObject *best = new_answer(table->answers, ranking.picks, size, arguments[0], 1);
     PyMem_Free(ranking.picks);
     return best;
 }
@@ -47,7 +53,7 @@ static PyObject *table_predict(Table *table, PyObject *const *arguments, Py_ssiz
     Problem problem;
     Ranking ranking;
     int64_t row;
-    if (!parse(arguments, given == 2, &problem, &row)) return NULL;
+    if (!parse(arguments, given, &problem, &row)) return NULL;
     if (row >= table->all.count) return PyErr_SetString(PyExc_IndexError, "no such row"), NULL;
     if (!ranked(&table->all, &problem, 0, &ranking)) return NULL;
     float time = time_past_shortlist(&ranking, (int32_t)row);
@@ -64,16 +70,20 @@ static int fill(Candidates *all, Py_buffer *columns, Py_buffer *device, Py_buffe
         columns->len != (Py_ssize_t)(count * COLUMNS * sizeof(float)))
         return out_of_date();
     all->count = (int32_t)count;
-    all->chunks = PyMem_New(Chunk, chunks);
-    all->rules = PyMem_New(Rule, count);
-    if (!all->chunks || !all->rules) return PyErr_NoMemory(), 0;
+    if (!(all->chunks = aligned(chunks * sizeof(Chunk))) ||
+        !(all->by_row = aligned(chunks * CHUNK * sizeof *all->by_row)) ||
+        !(all->rules = aligned(rules->len)))
+        return 0;
     memcpy(&all->device, device->buf, sizeof(Device));
     memcpy(all->rules, rules->buf, rules->len);
     /* The last chunk is padded with the last candidate. */
     for (Py_ssize_t row = 0; row < chunks * CHUNK; row++)
         for (int name = 0; name < COLUMNS; name++)
-            all->chunks[row / CHUNK].column[name][row % CHUNK] =
+            all->by_row[row][name] = all->chunks[row / CHUNK].column[name][row % CHUNK] =
                 ((const float *)columns->buf)[name * count + Py_MIN(row, count - 1)];
+    all->is_plain = 1;
+    for (Py_ssize_t row = 0; row < count; row++)
+        all->is_plain &= is_plain(all->chunks + row / CHUNK, row % CHUNK);
     return 1;
 }
 
@@ -107,8 +117,7 @@ static PyObject *table_new(PyTypeObject *type, PyObject *arguments, PyObject *Py
 }
 
 static void table_free(Table *table) {
-    PyMem_Free(table->all.chunks);
-    PyMem_Free(table->all.rules);
+    free(table->all.chunks), free(table->all.by_row), free(table->all.rules);
     Py_XDECREF(table->corrections);
     Py_XDECREF(table->answers);
     Py_TYPE(table)->tp_free(table);

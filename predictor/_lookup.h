@@ -2,13 +2,20 @@
  * networks re-rank the shortlist. residual/gemm_features.py defines the features. */
 
 #define SHORTLIST 32
+#define FINALISTS 12
+#define FIRST_PICKS 8
 #define PROBLEM_FEATURES 10
 #define SCHEDULE_FEATURES 16
 static const Shape GEMM_SHAPE = {PROBLEM_FEATURES, SCHEDULE_FEATURES, 32, 16};
 
+#define PADDED_COLUMNS 32
+
 typedef struct {
     int32_t count;
+    int is_plain;
     Chunk *chunks;
+    /* The same again, with each candidate's together. */
+    float (*by_row)[PADDED_COLUMNS];
     Rule *rules;
     Device device;
     Limits limits;
@@ -69,48 +76,96 @@ INLINE float time_past_shortlist(const Ranking *ranking, int32_t row) {
     return most(ranking->times[row] * ranking->scale, ranking->floor);
 }
 
-INLINE void rerank(const Candidates *all, const Problem *p, Ranking *ranking) {
+INLINE void gather(const Candidates *all, const int32_t *rows, Chunk *restrict chunk) {
+    for (int name = 0; name < COLUMNS; name += 4) {
+        /* Compilers turn this second loop into shuffles. */
+        float fours[SHORTLIST][4];
+        for (int i = 0; i < SHORTLIST; i++)
+            memcpy(fours[i], all->by_row[rows[i]] + name, sizeof fours[i]);
+        for (int i = 0; i < SHORTLIST; i++)
+            for (int j = 0; j < 4 && name + j < COLUMNS; j++) chunk->column[name + j][i] = fours[i][j];
+    }
+}
+
+/* The places of the shortlist's times, least first. Ties go to the earlier. */
+INLINE void order_of(const float *times, int32_t *places) {
+    int32_t before[SHORTLIST] = {0};
+    for (int32_t j = 0; j < SHORTLIST; j++)
+        for (int32_t i = 0; i < SHORTLIST; i++)
+            before[i] += bits_of(times[j]) - (j < i) < bits_of(times[i]);
+    for (int32_t i = 0; i < SHORTLIST; i++) places[before[i]] = i;
+}
+
+/* Corrects the finalists, or the `whole` shortlist, and puts them in order. */
+INLINE void rerank(const Candidates *all, const Problem *p, int whole, Ranking *ranking) {
+    const Corrections *every = &all->corrections;
     const int count = ranking->found < SHORTLIST ? ranking->found : SHORTLIST;
     Pick *picks = ranking->picks;
-    int32_t rows[SHORTLIST];
-    float times[CHUNK], exponents[SHORTLIST], uncertainties[SHORTLIST];
+    int32_t rows[SHORTLIST], places[SHORTLIST];
+    for (int i = 0; i < SHORTLIST; i++) rows[i] = picks[i < count ? i : 0].row;
     Chunk chunk;
-    for (int i = 0; i < SHORTLIST; i++) {
-        uint32_t row = rows[i] = picks[i < count ? i : 0].row;
-        for (int name = 0; name < COLUMNS; name++)
-            chunk.column[name][i] = all->chunks[row / CHUNK].column[name][row % CHUNK];
-    }
     Detail detail;
-    float problem[PROBLEM_FEATURES], schedule[SCHEDULE_FEATURES][BATCH];
-    cost_loop(&chunk, 1, SHORTLIST, &all->device, p, times, &detail);
+    float times[CHUNK], problem[PROBLEM_FEATURES], schedule[SCHEDULE_FEATURES][BATCH];
+    gather(all, rows, &chunk);
+    cost_loop(&chunk, 1, SHORTLIST, all->is_plain, &all->device, p, times, &detail);
     problem_features(&all->device, p, problem);
     schedule_features(&chunk, &detail, times, p, schedule);
-    correct(&all->corrections, &GEMM_SHAPE, SHORTLIST, rows, problem, schedule, exponents,
-            uncertainties);
 
-    for (int i = 0; i < SHORTLIST; i++) times[i] *= rough_exp2(exponents[i]);
-    float sum = 0;
-    for (int i = 0; i < count; i++) {
-        picks[i] = (Pick){key_of(times[i], i), rows[i], uncertainties[i]};
-        sum += exponents[i];
+    /* Each ensemble's first member puts the finalists first. */
+    Outputs screened[MOST_CORRECTIONS];
+    float exponents[SHORTLIST] = {0}, uncertainties[SHORTLIST], guesses[SHORTLIST];
+    for (int at = 0; at < every->count; at++) {
+        Outputs *o = screened + at;
+        run_members(every->each + at, GEMM_SHAPE, 0, 1, SHORTLIST, rows, problem, schedule, o);
+        for (int i = 0; i < SHORTLIST; i++) exponents[i] += o->trust * o->outputs[0][i];
     }
-    sort_picks(picks, count);
-    ranking->scale = rough_exp2(sum / count);
-    ranking->floor = time_of(picks[count - 1]);
+    for (int i = 0; i < SHORTLIST; i++)
+        guesses[i] = i < count ? times[i] * rough_exp2(exponents[i]) : INFINITY;
+    order_of(guesses, places);
+
+    const int size = whole ? SHORTLIST : FINALISTS, found = count < size ? count : size;
+    float own[SCHEDULE_FEATURES][BATCH] = {0};
+    for (int i = 0; i < size; i++) {
+        rows[i] = picks[places[i] < count ? places[i] : 0].row;
+        exponents[i] = 0, uncertainties[i] = every->uncertainty;
+        for (int j = 0; j < SCHEDULE_FEATURES; j++) own[j][i] = schedule[j][places[i]];
+    }
+    for (int at = 0; at < every->count; at++) {
+        const Correction *c = every->each + at;
+        Outputs o;
+        for (int i = 0; i < size; i++) o.outputs[0][i] = screened[at].outputs[0][places[i]];
+        run_members(c, GEMM_SHAPE, 1, c->members, size, rows, problem, own, &o);
+        add_correction(c, &o, size, rows, exponents, uncertainties);
+    }
+    for (int i = 0; i < size; i++) guesses[i] = times[places[i]] * rough_exp2(exponents[i]);
+    for (int i = 0; i < found; i++)
+        picks[i] = (Pick){key_of(guesses[i], places[i]), rows[i], uncertainties[i]};
+    sort_picks(picks, found < FINALISTS ? found : FINALISTS);
+    if (!whole) return;
+
+    if (found > FIRST_PICKS) sort_picks(picks + FIRST_PICKS, found - FIRST_PICKS);
+    float sum = 0;
+    for (int i = 0; i < found; i++) {
+        sum += exponents[i];
+        ranking->floor = most(ranking->floor, time_of(picks[i]));
+        picks[i].key = key_of(ranking->floor, i);
+    }
+    ranking->scale = rough_exp2(sum / found);
     for (int32_t i = count; i < ranking->found; i++)
         picks[i].key = key_of(time_past_shortlist(ranking, picks[i].row), i);
 }
 
-/* Finds the best `wanted` candidates. With a correction, it finds at least the whole shortlist. */
+/* Finds the best `wanted` candidates. With 0, it finds just the shortlist, if there is one. */
 INLINE void rank(const Candidates *all, const Problem *p, int32_t wanted, Ranking *ranking) {
     Detail unused;
-    cost_loop(all->chunks, ceil_div(all->count, CHUNK), CHUNK, &all->device, p, ranking->times,
-              &unused);
+    cost_loop(all->chunks, ceil_div(all->count, CHUNK), CHUNK, all->is_plain, &all->device, p,
+              ranking->times, &unused);
+    const int whole = !wanted || wanted > FIRST_PICKS;
     if (all->corrections.count && wanted < SHORTLIST) wanted = SHORTLIST;
     ranking->found = select_fastest(ranking->times, all->rules, all->count, &all->limits, p, wanted,
                                     ranking->rows, ranking->picks);
     for (int32_t i = 0; i < ranking->found; i++)
         ranking->picks[i].uncertainty = all->corrections.uncertainty;
     ranking->scale = 1, ranking->floor = 0;
-    if (all->corrections.count && ranking->found) rerank(all, p, ranking);
+    if (all->corrections.count && ranking->found) rerank(all, p, whole, ranking);
 }

@@ -15,7 +15,7 @@ from tilecast.predictor.network import FAR, NEAR, Floats, Network, trust_at
 from tilecast.predictor.selection import Rows
 
 # The C core is compiled for these.
-MOST_NETWORKS, _MOST_MEMBERS, _MOST_WIDTH = 8, 4, 128
+MOST_NETWORKS, _MOST_MEMBERS, _MOST_WIDTH = 4, 8, 128
 _LANES = 8
 # A unit that can never move a log2 correction by this much is left out. Training leaves many.
 _NEGLIGIBLE = 1e-5
@@ -98,6 +98,11 @@ class Corrections:
             found = correction.added(rows, shared, own, *found)
         return found
 
+    def guesses(self, shared: Floats, own: Floats, rows: Rows) -> Floats:
+        """The rows' log2 corrections by the first member of each ensemble alone."""
+        every = (each.outputs(rows, shared, own) for each in self._each)
+        return sum(trust * outputs[0] for trust, outputs in every)
+
     def _apply(self, inputs: Floats, rows: Rows | None, /) -> Floats:
         """The corrected times and their uncertainties, as an array's two rows.
 
@@ -128,10 +133,8 @@ class _Correction:
         self._least_deviations = deviation * np.minimum(knob_distance / np.float32(FAR - NEAR), 1)
         self._starts = _padded(_static_sums(first_bias, inside, first[:, fixed]), 2)
 
-    def added(
-        self, rows: Rows, shared: Floats, own: Floats, exponents: Floats, deviations: Floats
-    ) -> tuple[Floats, Floats]:
-        """Returns the log2 corrections and the uncertainties, with this network's added in."""
+    def outputs(self, rows: Rows, shared: Floats, own: Floats) -> tuple[Floats, Floats]:
+        """The share of the correction that counts, and each member's output for each row."""
         split, low, high = len(shared), self._low, self._high
         inside = np.clip(shared, low[:split], high[:split])
         trust = trust_at((np.abs(shared - inside) * self._reach).max(initial=self._distance))
@@ -144,8 +147,13 @@ class _Correction:
         folded = np.cumsum(products.reshape(*products.shape[:2], -1, _LANES), axis=2)[:, :, -1]
         while folded.shape[-1] > 1:
             folded = folded[..., ::2] + folded[..., 1::2]
-        outputs = self._third_bias + folded[..., 0]
+        return trust, self._third_bias + folded[..., 0]
 
+    def added(
+        self, rows: Rows, shared: Floats, own: Floats, exponents: Floats, deviations: Floats
+    ) -> tuple[Floats, Floats]:
+        """Returns the log2 corrections and the uncertainties, with this network's added in."""
+        trust, outputs = self.outputs(rows, shared, own)
         members = np.float32(len(outputs))
         mean = np.cumsum(outputs, axis=0)[-1] / members
         spread = np.cumsum(np.square(outputs - mean), axis=0)[-1] / members

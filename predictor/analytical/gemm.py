@@ -286,14 +286,16 @@ def cost(model: Coefficients, sizes: Sizes, distinct: Sequence[Column] = (1, 1))
     tiles_m, tiles_n = np.ceil(m / c.block_m), np.ceil(n / c.block_n)
     tiles = tiles_m * tiles_n
     blocks = tiles * batch * c.split_k
-    steps = np.ceil(np.ceil(k / c.block_k) / c.split_k)
+    steps = np.ceil(k / (c.block_k * c.split_k))
     unit_blocks = np.ceil(blocks / (c.units * c.block_grain)) * c.block_grain
     waves = np.ceil(unit_blocks / (c.occupancy * c.block_grain)) * c.block_grain
     serial_steps = waves * steps
 
     # The average tile. An edge tile multiplies its padding, but neither loads nor stores it.
     rows, columns = m / tiles_m, n / tiles_n
-    padded = (np.ceil(rows / c.grain_m) * c.grain_m) * (np.ceil(columns / c.grain_n) * c.grain_n)
+    # The minimum matters only for sizes that float32 rounds.
+    padded_m = np.ceil(np.minimum(rows, c.block_m) / c.grain_m) * c.grain_m
+    padded = padded_m * (np.ceil(np.minimum(columns, c.block_n) / c.grain_n) * c.grain_n)
     first_tile = np.minimum(c.block_m, m) * np.minimum(c.block_n, n)
     unit_area = np.maximum(unit_blocks * padded, first_tile * c.block_grain)
     depth = np.maximum(k / c.split_k, steps * c.grain_k)

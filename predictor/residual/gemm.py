@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -32,6 +32,7 @@ from tilecast.predictor.network import Floats, Network
 from tilecast.predictor.ranker import CandidateOptions, Ranked, Solutions
 from tilecast.predictor.residual import gemm_features
 from tilecast.predictor.residual.gemm_features import (
+    FINALISTS,
     INPUTS,
     SHORTLIST,
     WIDTHS,
@@ -54,7 +55,7 @@ class GemmRanker(ResidualRanker):
         super().__init__(model, hardware, options)
         self.families = families_of(Gemm.op, hardware)
         self._by_variant: dict[Variant, CostTable] = {}
-        self._by_shortcut: dict[object, CostTable] = {}
+        self._by_shortcut: dict[object, Callable[[Gemm, int], Solutions]] = {}
 
     def candidates(self, problem: Gemm | None = None) -> Sequence[Candidate]:
         return self.table(problem).candidates if problem else self._candidates(None)
@@ -68,9 +69,9 @@ class GemmRanker(ResidualRanker):
             key = (dtype, layout, layout[0] == "T" and m & 15, n & 15, depth & 15, not beta)
         except ValueError:  # It has options.
             key = problem.variant
-        if (table := self._by_shortcut.get(key)) is None:
-            table = self._by_shortcut[key] = self.table(problem)
-        return table.top(problem, k)
+        if (top := self._by_shortcut.get(key)) is None:
+            top = self._by_shortcut[key] = self.table(problem).top
+        return top(problem, k)
 
     def table(self, problem: Gemm, wanted: Candidate | None = None) -> CostTable:
         if refusal := problem.variant.refusal(self.hardware):
@@ -152,12 +153,11 @@ class GemmCostTable(CostTable):
                 self._corrections.compiled,
                 selection.Answers(candidates, self.shared_bytes).compiled,
             )
+            # It must give the same bits as numpy does.
+            self.top = self._core.top  # type: ignore[method-assign,assignment]
 
     def top(self, problem: Gemm, k: int) -> Solutions:
-        """Ranks with the C core if it was built. It must give the same bits as numpy does."""
-        if self._core is None:
-            return super().top(problem, k) if self._model else Solutions()
-        return self._core.top(problem.cache_key, k, problem)
+        return super().top(problem, k) if self._model else Solutions()
 
     def ranked(self, problem: Gemm, rows: NDArray[np.intp]) -> Ranked:
         rows = rows[self.applies(problem)[rows]]
@@ -168,7 +168,7 @@ class GemmCostTable(CostTable):
 
     def predict(self, problem: Gemm, row: int) -> tuple[float, float] | tuple[None, None]:
         if self._core is not None:
-            return self._core.predict(problem.cache_key, row)
+            return self._core.predict(problem, row)
         if self._model is None:
             return None, None
         offered = np.array(self.applicable(problem, last_resort=False), np.intp)
@@ -204,12 +204,18 @@ class GemmCostTable(CostTable):
         own = problem_features(problem, self._model)
         schedule = schedule_features(problem, self._model, cost, shortlist)
         exponents, deviations = self._corrections.exponents(own, schedule, shortlist)
-        corrected = cost.total_us[shortlist] * rough_exp2(exponents)
+        analytical = cost.total_us[shortlist]
+        guesses = analytical * rough_exp2(self._corrections.guesses(own, schedule, shortlist))
+        corrected, places = analytical * rough_exp2(exponents), np.argsort(guesses, kind="stable")
         # The rest get the shortlist's mean correction, and are never ranked above it.
-        scale = rough_exp2(np.cumsum(exponents)[-1:] / np.float32(len(shortlist)))
+        scale = rough_exp2(np.cumsum(exponents[places])[-1:] / np.float32(len(shortlist)))
         times = np.maximum(cost.total_us * scale, corrected.max())
-        times[shortlist], uncertainties[shortlist] = corrected, deviations
-        order[:SHORTLIST] = shortlist[np.argsort(corrected, kind="stable")]
+        # The first picks come from the finalists, so that a lookup need correct no others in full.
+        for part in (places[:FINALISTS], places[selection.FIRST_PICKS :]):
+            part[:] = part[np.lexsort((part, corrected[part]))]
+        uncertainties[shortlist] = deviations
+        times[shortlist[places]] = np.maximum.accumulate(corrected[places])
+        order[:SHORTLIST] = shortlist[places]
         return order, times, uncertainties
 
     def cost(self, problem: Gemm) -> Cost | None:

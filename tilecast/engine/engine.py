@@ -8,7 +8,7 @@ from __future__ import annotations
 import sys
 import threading
 import weakref
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -34,7 +34,7 @@ Bound = TypeVar("Bound")
 # A model that knows its kernel only from a table takes a mapping of that table's columns.
 Query = Problem | Mapping[str, Any]
 # Recent answers. Each key begins with its problem's `cache_key`.
-_Answers = OrderedDict[tuple[Any, ...], Any]
+_Answers = dict[tuple[Any, ...], Any]
 
 CACHE_SIZE = 4096
 # Longer answers are not cached, which bounds the cache's memory as well as its count.
@@ -64,7 +64,9 @@ class Engine:
             # At exit the driver frees everything itself, and faster.
             weakref.finalize(self, tuner.close).atexit = False
         self._default_dtype = candidates.default_dtype
-        self._cache: _Answers = OrderedDict()
+        self._cache: _Answers = {}
+        # Oldest first. An `OrderedDict` would need a lock, and would slow each miss by a tenth.
+        self._cached_keys: deque[tuple[Any, ...]] = deque()
         self._hits = self._misses = 0
         # Problem classes whose constructors check every field, so that a lookup need not.
         self._self_checking: set[type] = set()
@@ -138,13 +140,9 @@ class Engine:
             self._hits += 1
             return found
         found = self.rank(problem, k if type(k) is int and 0 < k < 2**30 else checked_k(k))
-        # This repeats `_remember`, to save the cost of a call.
-        with self._cache_lock:
-            self._misses += 1
-            if key and 0 < len(found) <= _LONGEST_CACHED_ANSWER:
-                cache[key] = found
-                if len(cache) > CACHE_SIZE:
-                    cache.popitem(last=False)
+        self._misses += 1
+        if key and 0 < len(found) <= _LONGEST_CACHED_ANSWER:
+            self._remember(cache, key, found)
         return found
 
     def rank(
@@ -290,7 +288,7 @@ class Engine:
         """Ranks with this model from here on."""
         candidates = CandidateSet(self.hardware, model, self.candidates.options)
         with self._cache_lock:
-            self.candidates, self._cache = candidates, OrderedDict()
+            self.candidates, self._cache = candidates, {}
         self.tuner.rechecks.clear()
 
     def _check_once(self, problem: Problem, candidate: Candidate) -> None:
@@ -345,19 +343,21 @@ class Engine:
 
     def _remember(self, cache: _Answers, key: tuple[Any, ...], answer: object) -> None:
         """Adds an answer to `cache`, which must be the one that was in use when the work began."""
-        with self._cache_lock:
-            cache[key] = answer
-            if len(cache) > CACHE_SIZE:
-                cache.popitem(last=False)
+        # It takes no lock, so others must copy the cache, in one step, to go through it.
+        cache[key] = answer
+        (order := self._cached_keys).append(key)
+        if len(order) > CACHE_SIZE:
+            self._cache.pop(order.popleft(), None)
 
     def _forget(self, problem: Problem, seen: _Answers | None = None) -> _Answers:
         """Drops the cached answers for these sizes. Returns the new cache, or `seen` if stale."""
         sizes = problem.cache_key[:3]
         # The cache is replaced, so that a lookup in flight puts its stale answer in the old one.
         with self._cache_lock:
-            old, self._cache = self._cache, self._cache.copy()
-            for key in [key for key in old if key[0][:3] == sizes]:
-                del self._cache[key]
+            old, kept = self._cache, self._cache.copy()
+            for key in [key for key in kept if key[0][:3] == sizes]:
+                del kept[key]
+            self._cache = kept
             return self._cache if seen is None or seen is old else seen
 
     def _recall(self, problem: Problem, request: Request, may_build: bool) -> TuneResult | None:
