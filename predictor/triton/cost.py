@@ -24,20 +24,30 @@ class Constants(NamedTuple):
     instruction: float = 2.0
     shuffle: float = 12.0
     barrier: float = 30.0
-    dot: float = 60.0
+    group_dot: float = 60.0
+    warp_dot: float = 60.0
     # Issue slots for each load or store, and a compute unit's cycles for each cache line.
     memory_instruction: float = 4.0
     line: float = 1.0
-    # A wait for memory, in units of the described latency.
-    wait: float = 1.2
+    # A wait for DRAM, and for the L2 cache, in units of their described latencies.
+    wait: float = 1.4
+    hit_wait: float = 2.5
+    # How much of `Demand.blocking` really holds loads up.
+    blocking: float = 0.8
     # Starting one program, and each of its warps.
     start: float = 300.0
     dispatch: float = 60.0
     warp_dispatch: float = 4.0
-    # The instructions that a spilled register costs on each trip.
-    spill: float = 4.0
-    register_doubt: float = 0.08
+    # What a spilled register costs: instructions, trips to the L2 cache, and a warp's waiting.
+    spill: float = 3.0
+    spill_traffic: float = 4.0
+    spill_wait: float = 30.0
+    # The share of a loop's excess registers that are spilled on each trip.
+    loop_spill: float = 0.6
+    register_doubt: float = 0.06
+    # The cost of a byte, against one that is loaded.
     atomic: float = 3.0
+    partial: float = 2.0
     # The share of the bytes shared with other programs that miss, when the cache is overrun.
     miss: float = 0.1
     # The shares of the cache that can hold data for another read, and data not yet written back.
@@ -45,9 +55,9 @@ class Constants(NamedTuple):
     dirty_share: float = 0.2
     # The orders of the norms that combine limits. A higher one means that they overlap better: in
     # one program, among a compute unit's parts, among its programs, and with DRAM.
-    overlap: float = 2.5
-    unit_overlap: float = 2.5
-    program_overlap: float = 3.0
+    overlap: float = 5.0
+    unit_overlap: float = 4.0
+    program_overlap: float = 2.3
     dram_overlap: float = 4.0
     # How much of a last, partly filled wave's idle time is lost.
     tail: float = 0.7
@@ -73,9 +83,9 @@ def cost_of(d: Demand, hardware: Hardware, c: Constants = Constants()) -> Cost: 
     limits, speeds = hardware.limits, hardware.speeds
     assert speeds
     units, simds, mhz = limits.compute_units, limits.simds_per_cu, speeds.clock_mhz
-    # The estimate of registers is rough, so one near the limit may spill too.
-    excess = (d.wanted_registers - d.most_registers) / (c.register_doubt * d.most_registers)
-    spilled = np.logaddexp(0, excess) * c.register_doubt * d.most_registers * d.trips * c.spill
+    spills = _excess(d.wanted_registers, d, c)
+    spills = spills + _excess(d.loop_registers, d, c) * d.trips * c.loop_spill
+    spilled = spills * c.spill
     slots = d.instructions + d.shuffles * 2 + d.memory_instructions * c.memory_instruction + spilled
     # A SIMD takes this many cycles for a warp's instruction. Special functions take eight times it.
     issue_cycles = max(2 * limits.warp_size * simds / speeds.vector_flops_per_cycle, 1)
@@ -89,18 +99,26 @@ def cost_of(d: Demand, hardware: Hardware, c: Constants = Constants()) -> Cost: 
     spill_bytes = spilled * d.warps * limits.warp_size
     shared = (d.shared_traffic + spill_bytes) / (c.shared_share * speeds.shared_bytes_per_cycle)
     shared = shared + d.lines * c.line
-    moved = d.loaded_bytes + d.stored_bytes + d.atomic_bytes * c.atomic
+    moved = (
+        d.loaded_bytes + d.stored_bytes + d.atomic_bytes * c.atomic + d.partial_bytes * c.partial
+    )
+    moved = moved + spills * 4 * d.warps * limits.warp_size * c.spill_traffic
     port = moved / speeds.load_bytes_per_cycle
     dispatch = c.dispatch + c.warp_dispatch * d.warps
 
     # One program by itself: its own work, which a pipeline overlaps with its loads, and its waits.
-    latency = c.wait * speeds.dram_latency_ns * mhz / 1e3
+    # A tile arrives with its last line, so a few misses count for more than their share.
+    missing = np.sqrt(np.minimum(d.read_bytes / (d.loaded_bytes * d.programs + 1), 1))
+    hit_ns, miss_ns = c.hit_wait * speeds.l2_latency_ns, c.wait * speeds.dram_latency_ns
+    latency = (hit_ns + missing * (miss_ns - hit_ns)) * mhz / 1e3
     ahead = d.prefetched_bytes / speeds.load_bytes_per_cycle
     busy = _norm(c.overlap, matrix * np.maximum(simds / d.warps, 1), shared)
     busy = busy + np.maximum(issue, thread * c.instruction) + d.shuffles * c.shuffle
-    busy = busy + d.barriers * c.barrier * np.sqrt(d.warps / 4) + d.dots * c.dot
+    busy = busy + d.barriers * c.barrier * np.sqrt(d.warps / 4)
+    busy = busy + d.group_dots * c.group_dot + d.warp_dots * c.warp_dot + spills * c.spill_wait
     waiting = d.waits * latency + c.start
-    alone = _norm(c.overlap, busy, ahead + d.hidden_waits * latency) + waiting + port - ahead
+    fetching = ahead + d.hidden_waits * latency + busy * d.blocking * c.blocking
+    alone = _norm(c.overlap, busy, fetching) + waiting + port - ahead
 
     # The fullest compute unit's programs, and how many of them run in turn.
     each = d.programs / units
@@ -115,9 +133,15 @@ def cost_of(d: Demand, hardware: Hardware, c: Constants = Constants()) -> Cost: 
     units_busy = _norm(c.unit_overlap, matrix * each, issue * each, shared * each, cache)
     computing = _norm(c.program_overlap, units_busy, dispatch * each, alone * waves)
     total = _norm(c.dram_overlap, computing, dram)
-    spilling = spilled * issue_cycles * d.warps / simds * each
+    spilling = spills * c.spill_wait * waves
     rest = (*parts, alone * waves, waiting * waves, spilling)
     return Cost(speeds.launch_us + total / mhz, *(cycles / mhz for cycles in rest))
+
+
+def _excess(wanted: Floats, d: Demand, c: Constants) -> Floats:
+    """The estimate of registers is rough, so one near the limit may spill too."""
+    doubt = c.register_doubt * d.most_registers
+    return np.logaddexp(0, (wanted - d.most_registers) / doubt) * doubt
 
 
 def _dram_bytes(d: Demand, hardware: Hardware, c: Constants) -> Floats:

@@ -8,19 +8,24 @@ from typing import NamedTuple
 
 from tilecast.hardware_models.hardware import Hardware, Speeds
 from tilecast.predictor.network import Floats
-from tilecast.predictor.triton.ir import Module
-from tilecast.predictor.triton.resources import (
-    Options,
-    dependent_dots,
+from tilecast.predictor.triton.dataflow import (
     factors,
-    instructions,
     is_loaded,
+    load_turns,
+    origin,
+    product_layouts,
+)
+from tilecast.predictor.triton.ir import Module
+from tilecast.predictor.triton.lowering import (
+    Options,
+    instructions,
     is_prefetched,
-    resources_of,
     stages_of,
     uses_warp_groups,
     warp_tile,
 )
+from tilecast.predictor.triton.resources import resources_of
+from tilecast.predictor.triton.shared_memory import converted_by, staged_factors
 from tilecast.predictor.triton.work import Access, Dot, Reduction, Section, Work
 
 # Memory moves in sectors, and the first cache looks up one line at a time.
@@ -37,6 +42,7 @@ class Demand(NamedTuple):
     shared_bytes: Floats
     most_registers: Floats
     wanted_registers: Floats
+    loop_registers: Floats
     # The bytes that the launch reads and writes at least once. Then those that it reads again: in
     # other programs, and in a later pass of the same program. Of those, the ones that it marks to
     # be evicted first are counted apart.
@@ -47,11 +53,13 @@ class Demand(NamedTuple):
     evicted_bytes: Floats
     # The longest program's work over the average one's.
     imbalance: Floats
+    # A program's trips through all its loops.
     trips: Floats
     # A compute unit's cycles in products by warp groups, and by single warps.
     group_cycles: Floats = 0.0
     warp_cycles: Floats = 0.0
-    dots: Floats = 0.0
+    group_dots: Floats = 0.0
+    warp_dots: Floats = 0.0
     # For one thread.
     instructions: Floats = 0.0
     special: Floats = 0.0
@@ -62,22 +70,29 @@ class Demand(NamedTuple):
     loaded_bytes: Floats = 0.0
     stored_bytes: Floats = 0.0
     atomic_bytes: Floats = 0.0
+    # Those of the sectors that its instructions write only a part of.
+    partial_bytes: Floats = 0.0
     prefetched_bytes: Floats = 0.0
     lines: Floats = 0.0
     # How many times it waits for memory with nothing else to do, and with a pipeline to hide it.
     waits: Floats = 0.0
     hidden_waits: Floats = 0.0
+    # The share of its work that a pipeline's loads must wait for, since their buffer is in use.
+    blocking: Floats = 0.0
 
 
 def demand_of(module: Module, work: Work, options: Options, hardware: Hardware) -> Demand:
     resources, total = resources_of(module, work, options, hardware), defaultdict[str, float](float)
     lengths: Floats = 0.0
     for section in work.sections:
-        tally = _Tally(section, work, options, hardware).counts
+        tally = _Tally(module, section, options, hardware).counts
         for name, count in tally.items():
             total[name] += count
         weight = tally["instructions"] + tally["group_cycles"] + tally["warp_cycles"] + 1
         lengths = lengths + weight * section.runs / section.runs.mean()
+        if tally["hidden_waits"]:
+            total["blocking"] += weight / (stages_of(section, options) - 1)
+    total["blocking"] /= float(lengths.mean())
     return Demand(
         work.programs,
         options.warps,
@@ -86,9 +101,10 @@ def demand_of(module: Module, work: Work, options: Options, hardware: Hardware) 
         resources.shared_bytes,
         resources.most_registers,
         resources.wanted_registers,
+        resources.loop_registers,
         *_traffic(work),
         imbalance=float(lengths.max() / lengths.mean()),
-        trips=sum(float(each.runs.mean()) for each in work.sections),
+        trips=sum(float(each.runs.mean()) for each in work.sections[1:]),
         **total,
     )
 
@@ -131,8 +147,10 @@ def _traffic(work: Work) -> tuple[int, int, int, int, int]:
 class _Tally:
     """Sums one section's share of the fields of a `Demand`."""
 
-    def __init__(self, section: Section, work: Work, options: Options, hardware: Hardware) -> None:
-        self._has_dots = any(each.dots for each in work.sections)
+    def __init__(
+        self, module: Module, section: Section, options: Options, hardware: Hardware
+    ) -> None:
+        self._module = module
         self._section, self._options, self._hardware = section, options, hardware
         self._threads = threads = options.warps * hardware.limits.warp_size
         self.counts = counts = defaultdict[str, float](float)
@@ -149,16 +167,26 @@ class _Tally:
 
     def _access(self, access: Access) -> None:
         counts, moved = self.counts, _moved_bytes(access)
-        counts[{"load": "loaded", "store": "stored"}.get(access.kind, "atomic") + "_bytes"] += moved
+        # If a thread's neighbouring elements take several instructions, each touches every sector.
+        held = min(access.thread_bytes, access.tile_bytes / self._threads)
+        passes = max(held / access.vector_bytes, 1)
+        kind = {"load": "loaded", "store": "stored"}.get(access.kind, "atomic")
+        counts[kind + "_bytes"] += moved
+        counts["partial_bytes"] += moved * passes * (access.kind != "load" and passes > 1)
         counts["memory_instructions"] += access.times * instructions(access, self._threads)
         if not access.is_bulk:
-            span = min(access.run_bytes, access.vector_bytes * self._hardware.limits.warp_size)
-            counts["lines"] += moved / min(max(span, _SECTOR), _LINE)
+            span = min(
+                access.run_bytes, max(held, access.tile.bits / 8) * self._hardware.limits.warp_size
+            )
+            counts["lines"] += passes * moved / min(max(span, _SECTOR), _LINE)
         if is_prefetched(access, self._section, self._options):
             counts["prefetched_bytes"] += moved
+            # The pipeline issues copies beyond the loop's end, which are masked off.
+            idle = self._section.entries * (stages_of(self._section, self._options) - 1)
+            counts["memory_instructions"] += idle * instructions(access, self._threads)
+            counts["shared_traffic"] += idle * access.tile_bytes
         # A product's sums are spread over threads otherwise than memory wants them.
-        is_tile = sum(side > 1 for side in access.tile.shape) > 1
-        if self._has_dots and is_tile and not dependent_dots(access.operation):
+        elif converted_by(self._module, access):
             counts["shared_traffic"] += 2 * access.times * access.tile_bytes
             counts["barriers"] += 2 * access.times
 
@@ -169,7 +197,8 @@ class _Tally:
         # Loads that do not depend on each other are in flight together.
         rounds: dict[int, float] = defaultdict(float)
         for load in (each for each in loads if each not in ahead):
-            rounds[load.depth] = max(rounds[load.depth], load.times)
+            turn = load_turns(self._module)[load.operation]
+            rounds[turn] = max(rounds[turn], load.times)
         self.counts["waits"] = sum(rounds.values())
         if ahead:
             runs = max(each.times for each in ahead)
@@ -180,7 +209,7 @@ class _Tally:
     def _dot(self, dot: Dot, speeds: Speeds) -> None:
         counts, warps, width = self.counts, self._options.warps, dot.bits / 8
         rate, times = speeds.matrix_flops_per_cycle(dot.dtype), dot.times * dot.passes
-        a, b = factors(dot)
+        a, _ = factors(dot.operation)
         rows, columns = warp_tile(dot, self._section, self._options, self._hardware)
         area, read = warps * rows * columns, warps * (rows + columns)
         if is_grouped := uses_warp_groups(dot, self._options, self._hardware):
@@ -192,11 +221,12 @@ class _Tally:
             counts["instructions"] += (
                 2 * dot.batch * dot.m * dot.n * dot.k * times / self._threads / 2
             )
-        counts["dots"] += times
-        # An operand that is computed is first written there. Loads are counted by their lines.
-        staged = dot.n * (not is_loaded(b))
-        counts["shared_traffic"] += (read + staged) * dot.k * width * times
-        if not is_loaded(b) or stages_of(self._section, self._options) < 2:
+        counts["group_dots" if is_grouped else "warp_dots"] += times
+        # A factor that is computed is first written there. Loads are counted by their lines.
+        staged = staged_factors(self._module, dot.operation)
+        computed = sum(origin(each).type.size for each in staged if not is_loaded(each))
+        counts["shared_traffic"] += (read * dot.k + computed) * width * times
+        if computed or stages_of(self._section, self._options) < 2:
             counts["barriers"] += dot.times
 
     def _reduction(self, reduction: Reduction) -> None:
@@ -207,7 +237,7 @@ class _Tally:
         inside, through = max(inner / each, 1), max(inner * length / each, 1)
         in_warp = max(min(through, lanes) / min(inside, lanes), 1)
         warps = max(min(through, self._threads) / min(inside, self._threads) / in_warp, 1)
-        if self._has_dots and len(tile.shape) > 1 and inner == 1:
+        if product_layouts(self._module) and len(tile.shape) > 1 and inner == 1:
             in_warp, warps = 4, max(self._options.warps * 16 * length / tile.size, 1)
         results = max(tile.size / length * in_warp * warps / self._threads, 1)
         steps = math.log2(in_warp * warps) * (2 if reduction.is_scan else 1)

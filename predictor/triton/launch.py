@@ -12,7 +12,7 @@ from tilecast.hardware_models.hardware import Hardware
 from tilecast.predictor.network import Floats
 from tilecast.predictor.triton.demand import Demand, demand_of
 from tilecast.predictor.triton.front_end import FrontEnd
-from tilecast.predictor.triton.resources import Options
+from tilecast.predictor.triton.lowering import Options
 from tilecast.predictor.triton.walk import Buffer, work_of
 from tilecast.predictor.triton.work import Work
 from tilecast.predictor.triton.writes import written_parameters

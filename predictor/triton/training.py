@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,6 @@ from tilecast.predictor.calibration import (
     calibrated,
     contender_weights,
     fit_network,
-    problem_means,
 )
 from tilecast.predictor.network import Floats
 from tilecast.predictor.triton.correction import UNTRAINED_DEVIATION, KernelCorrection, features
@@ -24,10 +23,12 @@ from tilecast.predictor.triton.demand import Demand
 
 # It must hold for kernels that it never saw, so it is small and strongly decayed.
 RECIPE = Recipe(hidden=(32, 16), members=3, most_steps=1600, decay=0.05, offset_share=0.9)
-# The cost of moving a constant by a factor of e from its default, against the mean squared error.
-_STIFFNESS = 3e-4
-# Errors beyond this count linearly.
-_OUTLIER = 0.1
+# The cost of moving a constant by a factor of e from its default, against the mean loss.
+_STIFFNESS, _REACH, _STEPS = 5e-3, 2.0, 12
+# Times within about this share of each other are taken as alike, which makes the loss smooth.
+_SOFTNESS = 0.05
+# The logarithm of the most that one pick can lose, so that no one config decides a fit.
+_WORST_SLOWDOWN = 1.0
 # How many standard errors the network's gain over held-out kernels must exceed to count as real.
 _SIGNIFICANCE = 2.0
 _FOLDS, _LN_2 = 4, math.log(2)
@@ -58,11 +59,10 @@ def fit_correction(timings: Timings, hardware: Hardware) -> KernelCorrection:
         network = fit_network(examples.where(~held), RECIPE, seed=0)
         octaves[held], spread[held] = network.predict(examples.features[held])
 
+    score = _Losses(timings)
+
     def losses(share: float) -> Floats:
-        missed = targets - share * octaves
-        return np.bincount(
-            kernels, weights * np.abs(missed - problem_means(missed, weights, calls))
-        )
+        return score(np.log(cost.total_us) + _LN_2 * share * octaves)
 
     share = min(np.linspace(0, 1, 11).tolist(), key=lambda share: losses(share).sum())
     gains = losses(0) - losses(share)
@@ -78,20 +78,47 @@ def fit_correction(timings: Timings, hardware: Hardware) -> KernelCorrection:
 
 
 def fit_constants(timings: Timings, hardware: Hardware) -> Constants:
-    from scipy.optimize import least_squares
+    from scipy.optimize import minimize
 
-    demand, measured = Demand(*timings.demands.T), np.log(timings.times_us)
-    weights, defaults = _weights(timings), np.array(Constants())
+    demand, defaults = Demand(*timings.demands.T.copy()), np.array(Constants())
+    losses = _Losses(timings)
 
-    def errors(factors: Floats) -> Any:
-        constants = Constants(*(defaults * np.exp(factors)))
-        missed = np.log(cost_of(demand, hardware, constants).total_us) - measured
-        missed -= RECIPE.offset_share * problem_means(missed, weights, timings.calls)
-        softened = missed / (1 + np.square(missed / _OUTLIER)) ** 0.25
-        return np.append(softened * np.sqrt(weights / weights.sum()), _STIFFNESS**0.5 * factors)
+    def loss(factors: Floats) -> float:
+        cost = cost_of(demand, hardware, Constants(*(defaults * np.exp(factors))))
+        return float(losses(np.log(cost.total_us)).mean() + _STIFFNESS * factors @ factors)
 
-    factors = least_squares(errors, np.zeros(len(defaults)), max_nfev=12).x
+    start, bounds = np.zeros(len(defaults)), [(-_REACH, _REACH)] * len(defaults)
+    factors = minimize(loss, start, bounds=bounds, options={"maxiter": _STEPS}).x
     return Constants(*(float(f"{each:.3g}") for each in defaults * np.exp(factors)))
+
+
+class _Losses:
+    """Scores predictions by what their picks lose, plus their error among the fast configs.
+
+    The error alone would overlook a slow config that is predicted to be the fastest.
+    """
+
+    def __init__(self, timings: Timings) -> None:
+        self._calls, self._kernels = (np.unique(x, return_inverse=True)[1] for x in timings[2:])
+        self._measured, self._weights = np.log(timings.times_us), _weights(timings)
+        self._slowdowns = np.minimum(self._behind(self._measured), _WORST_SLOWDOWN)
+
+    def __call__(self, predicted: Floats) -> Floats:
+        """Returns each kernel's loss, given the logarithms of the times."""
+        chances = np.exp(-self._behind(predicted) / _SOFTNESS)
+        lost = self._means(self._slowdowns, chances)
+        missed = predicted - self._measured
+        missed -= RECIPE.offset_share * self._means(missed, self._weights)
+        return np.bincount(self._kernels, self._weights * (lost + np.hypot(missed, _SOFTNESS)))
+
+    def _behind(self, values: Floats) -> Floats:
+        least = np.full(self._calls.max() + 1, np.inf)
+        np.minimum.at(least, self._calls, values)
+        return values - least[self._calls]
+
+    def _means(self, values: Floats, weights: Floats) -> Floats:
+        calls = self._calls
+        return (np.bincount(calls, weights * values) / np.bincount(calls, weights))[calls]
 
 
 def _weights(timings: Timings) -> Floats:

@@ -60,8 +60,6 @@ class _Walk:
         self._ids = _sampled_programs(grid)
         self._buffers = {at: each for at, each in enumerate(values) if isinstance(each, Buffer)}
         self._known: dict[Value, Index] = {}
-        # For each value: its section, and the number of loads there that it waits for in turn.
-        self._depths: dict[Value, tuple[Section, int]] = {}
         self._sections = [Section(np.ones(SAMPLES))]
         self._section, self._nesting, self._is_known = self._sections[0], 0, True
         for at, (parameter, value) in enumerate(zip(module.parameters, values, strict=True)):
@@ -118,17 +116,12 @@ class _Walk:
         times = float(weights.mean())
         for operation in block.operations:
             name = operation.name
-            waits = (self._depths.get(each) for each in operation.operands)
-            depth = max((w[1] for w in waits if w and w[0] is self._section), default=0)
             if name in ("for", "while", "if"):
                 {"for": self._for, "while": self._while, "if": self._if}[name](operation, weights)
             elif name in _ACCESSES:
-                self._access(operation, weights, depth)
-                depth += 1
+                self._access(operation, weights)
             elif operation.results:
                 self._compute(operation, times)
-            if depth:
-                self._depths.update(dict.fromkeys(operation.results, (self._section, depth)))
         last = block.operations[-1] if block.operations else None
         is_end = last and last.name in ("yield", "condition")
         return [self._index(each) for each in last.operands] if last and is_end else []
@@ -179,7 +172,9 @@ class _Walk:
         self._bind(carried, _advanced(starts, steps, places))
         stages = operation.number("tt.num_stages")
         is_innermost = not any(each.name in ("for", "while") for each in operation.inner())
-        section = Section(weights * trips, _entries(weights, trips), is_innermost, stages)
+        section = Section(
+            weights * trips, operation, _entries(weights, trips), is_innermost, stages
+        )
         ends = self._inside(section, body)
         ends = [
             start if step else end for start, step, end in zip(starts, steps, ends, strict=True)
@@ -212,7 +207,7 @@ class _Walk:
         trips = self._trips(before, indices.added(before, gap(seconds), -1))
         steps = [indices.added(b, a, -1) for a, b in zip(starts, seconds, strict=True)]
         gap(_advanced(starts, steps, self._places(trips)))
-        self._inside(Section(weights * trips, _entries(weights, trips)), body)
+        self._inside(Section(weights * trips, operation, _entries(weights, trips)), body)
         gap(_advanced(starts, steps, trips))
         self._bind(operation.results, [self._index(each) for each in body.arguments])
 
@@ -238,13 +233,14 @@ class _Walk:
         self._section, self._nesting = outer, self._nesting - 1
         return ends
 
-    def _access(self, operation: Operation, weights: Floats, depth: int) -> None:
+    def _access(self, operation: Operation, weights: Floats) -> None:
         kind, operands = _ACCESSES[operation.name], operation.operands
         addresses, times = self._index(operands[0]), float(weights.mean())
         if operation.name.startswith("descriptor"):
             tiles = (each.type for each in (*operation.results, *operands))
             tile = max(tiles, key=lambda each: each.size)
-            share, pattern = 1.0, (tile.shape[-1] * tile.bits / 8, float(_WIDEST_VECTOR), 1.0)
+            widest = float(_WIDEST_VECTOR)
+            share, pattern = 1.0, (tile.shape[-1] * tile.bits / 8, widest, widest, 1.0)
         else:
             tile, at = operands[0].type._replace(is_pointer=False), 1 if kind == "load" else 2
             is_masked = len(operands) > at and operands[at].type.bits == 1
@@ -252,7 +248,7 @@ class _Walk:
             share = float((weights * mask.share).mean()) / (times or 1)
             pattern = _pattern(addresses, mask, tile)
         if times:
-            access = Access(operation, kind, tile, times, share, *pattern, addresses.base, depth)
+            access = Access(operation, kind, tile, times, share, *pattern, addresses.base)
             self._section.accesses.append(access)
         if operation.name == "load" and tile.is_index:
             buffer = None if addresses.base is None else self._buffers.get(addresses.base)
@@ -280,10 +276,10 @@ def _advanced(starts: Sequence[Index], steps: Sequence[Index | None], trips: Flo
     return [indices.added(start, step, trips) if step else start for start, step in pairs]
 
 
-def _pattern(addresses: Index, mask: Index, tile: Type) -> tuple[float, float, float]:
-    """Returns an access's `run_bytes`, `vector_bytes` and `distinct`."""
+def _pattern(addresses: Index, mask: Index, tile: Type) -> tuple[float, float, float, float]:
+    """Returns an access's `run_bytes`, `thread_bytes`, `vector_bytes` and `distinct`."""
     first, width = addresses.values[0], max(tile.bits, 8) / 8
-    run = vector = 1
+    run = held = vector = 1
     distinct = first.size / tile.size
     for axis in (axis for axis, length in enumerate(first.shape) if length > 1):
         line = first[tuple(slice(None) if at == axis else 0 for at in range(first.ndim))]
@@ -292,11 +288,13 @@ def _pattern(addresses: Index, mask: Index, tile: Type) -> tuple[float, float, f
         if (length := len(line) // (1 + int(np.count_nonzero(steps != 1)))) > run:
             is_proven = addresses.is_known or length == len(line)
             constancy = mask.constancy[axis] if mask.constancy else length
-            run, vector = length, min(length, addresses.run_divisor, constancy) if is_proven else 1
+            run, held = length, min(length, addresses.run_divisor) if is_proven else 1
+            vector = min(held, constancy)
     # Rows that follow each other in memory make one run.
     if first.size > run > 1 and np.ptp(first) < first.size:
         run = first.size
-    return run * width, min(vector * width, _WIDEST_VECTOR), distinct
+    thread_bytes, vector_bytes = (min(each * width, _WIDEST_VECTOR) for each in (held, vector))
+    return run * width, thread_bytes, vector_bytes, distinct
 
 
 def _dot(operation: Operation, times: float) -> Dot:

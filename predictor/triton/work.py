@@ -16,6 +16,7 @@ class Section:
 
     # How often each sampled program runs it.
     runs: Floats
+    loop: Operation | None = None
     # How often a program enters the loop, on average.
     entries: float = 1.0
     # Only an innermost `for` loop is pipelined, unless it names its own stages.
@@ -40,14 +41,14 @@ class Access(NamedTuple):
     times: float
     # The share of the tile that the mask lets through.
     share: float
-    # The bytes that lie side by side in memory, and those that one instruction can move.
+    # The bytes that lie side by side in memory, those of them that the compiler gives to one
+    # thread, and those that one instruction can move, which are fewer if a mask may cut them.
     run_bytes: float
+    thread_bytes: float
     vector_bytes: float
     # The share of its elements that are at different addresses.
     distinct: float
     parameter: int | None
-    # How many loads of its section must finish in turn before it can start.
-    depth: int
 
     @property
     def tile_bytes(self) -> float:

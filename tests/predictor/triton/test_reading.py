@@ -50,7 +50,7 @@ def test_a_write_is_traced_to_its_argument_or_else_may_be_anywhere(read):
 
 def test_a_products_work_is_counted_exactly(read):
     found = read["product"]
-    assert (found["programs"], found["dots"]) == (1024, 64)
+    assert (found["programs"], found["group_dots"]) == (1024, 64)
     assert found["group_cycles"] == 2 * 128 * 128 * 4096 / 4096
     assert found["loaded_bytes"] == found["prefetched_bytes"] == 2 * 256 * 4096
     assert (found["read_bytes"], found["written_bytes"]) == (4 * 4096**2, 2 * 4096**2)
