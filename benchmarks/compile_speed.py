@@ -17,7 +17,7 @@ import os
 import statistics
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import psutil
 
@@ -154,28 +154,22 @@ class Worker:
         self.process.join()
 
 
-def measure(workload, compilers, limit_s, is_dry):
-    rows = {name: {"workload": workload, "compiler": name} for name in compilers}
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as top:
-        workers = {name: Worker(f"{top}/{name}", workload, name, is_dry) for name in compilers}
-        try:
-            for worker in workers.values():
-                worker.ask("ready", limit_s)
-            for name, worker in workers.items():
-                rows[name]["compile_s"] = worker.ask("compile_s", limit_s)
-                print(json.dumps(rows[name]), flush=True)
-            times = {name: [] for name in compilers if rows[name]["compile_s"]}
-            for turn in range(ROUNDS):
-                for name in list(times)[:: 1 if turn % 2 else -1]:
-                    times[name] += filter(None, [workers[name].ask("step_us", 20)])
-            for name, each in times.items():
-                rows[name] |= {"us": statistics.median(each), "times_us": each} if each else {}
-                rows[name] |= workers[name].ask("details", 30) or {}
-                if name in ("default", "tilecast"):
-                    rows[name]["kernels"] = workers[name].ask("kernels", 20)
-        finally:
-            for worker in workers.values():
-                worker.end()
+def measure(workload, workers, limit_s):
+    rows = {name: {"workload": workload, "compiler": name} for name in workers}
+    for name, worker in workers.items():
+        rows[name]["compile_s"] = worker.ask("compile_s", limit_s)
+        print(json.dumps(rows[name]), flush=True)
+    times = {name: [] for name in workers if rows[name]["compile_s"]}
+    for turn in range(ROUNDS):
+        for name in list(times)[:: 1 if turn % 2 else -1]:
+            times[name] += filter(None, [workers[name].ask("step_us", 20)])
+    for name, each in times.items():
+        rows[name] |= {"us": statistics.median(each), "times_us": each} if each else {}
+        rows[name] |= workers[name].ask("details", 30) or {}
+        if name in ("default", "tilecast"):
+            rows[name]["kernels"] = workers[name].ask("kernels", 20)
+    for worker in workers.values():
+        worker.end()
     return list(rows.values())
 
 
@@ -209,10 +203,22 @@ def main():
     parser.add_argument("--limit-s", type=float, default=120, help="for each compile")
     parser.add_argument("--dry-run", action="store_true")
     given = parser.parse_args()
-    for workload in filter(None, given.workloads.split(",")):
-        rows = measure(workload, given.compilers.split(","), given.limit_s, given.dry_run)
-        with open(given.out, "a") as file:
-            file.writelines(json.dumps(row) + "\n" for row in rows)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as top, ExitStack() as ending:
+        # All start together, so that their imports overlap and time nothing.
+        teams = {
+            workload: {
+                name: Worker(f"{top}/{workload}-{name}", workload, name, given.dry_run)
+                for name in given.compilers.split(",")
+            }
+            for workload in filter(None, given.workloads.split(","))
+        }
+        for worker in (each for team in teams.values() for each in team.values()):
+            ending.callback(worker.end)
+            worker.ask("ready", given.limit_s)
+        for workload, workers in teams.items():
+            rows = measure(workload, workers, given.limit_s)
+            with open(given.out, "a") as file:
+                file.writelines(json.dumps(row) + "\n" for row in rows)
     with open(given.out) as file:
         summarise(map(json.loads, file))
 

@@ -16,6 +16,7 @@ import argparse
 import copy
 import multiprocessing
 import os
+import random
 import statistics
 import sys
 import tempfile
@@ -29,8 +30,8 @@ from transformers import BertConfig, BertModel, Qwen2Config, Qwen2ForCausalLM
 from benchmarks import torch_layers
 
 PROMPTS = (37, 412, 90, 1500, 233, 777, 18, 3000, 640, 129, 55, 1024)
-LIMITS_S = {"prompts": 20, "binaries": 15, "models": 45, "layers": 50, "tuned": 35}
-ROUNDS, IMPORT_LIMIT_S = 5, 300
+LIMITS_S = {"prompts": 20, "binaries": 15, "models": 45, "layers": 50, "tuned": 70}
+ROUNDS, IMPORT_LIMIT_S = 11, 300
 
 
 class Bench:
@@ -133,21 +134,23 @@ def models(bench):
         theirs, ours = (partial(step, model, x) for model in (stock, swapped))
         for _ in range(2):
             tt.enable(), theirs(), theirs(), tt.disable(), ours(), ours(), tt.wait()
-        count = max(round((0.01 if bench.is_tiny else 0.12) / bench.seconds(theirs)), 2)
+        stock_s = bench.seconds(theirs, 2)
+        count = max(round((0.002 if bench.is_tiny else 0.03) / stock_s), 1)
         speeds = {"enable": [], "swap_linear": []}
         for _ in range(ROUNDS):
+            for _ in range(count):
+                pair = {x: bench.seconds(x) for x in random.sample([theirs, ours], 2)}
+                speeds["swap_linear"].append(pair[theirs] / pair[ours])
             first_s = bench.seconds(theirs, count)
-            swapped_s = bench.seconds(ours, count)
-            # Each round is a new `enable`, so its first calls, which cost most, are run untimed.
-            tt.enable(), bench.seconds(theirs, count // 2)
+            # Each round is a new `enable`. The steps before it settles are not timed.
+            tt.enable(), bench.seconds(theirs, count + 1)
             enabled_s = bench.seconds(theirs, count)
             tt.disable()
-            stock_s = (first_s + bench.seconds(theirs, count)) / 2
-            speeds["enable"].append(stock_s / enabled_s)
-            speeds["swap_linear"].append(stock_s / swapped_s)
+            speeds["enable"].append((first_s + bench.seconds(theirs, count)) / 2 / enabled_s)
         cells = (
-            f"{how} {statistics.median(each):.3f} ({min(each):.2f} to {max(each):.2f})"
+            f"{how} {middle:.3f} (quartiles {low:.3f}, {high:.3f})"
             for how, each in speeds.items()
+            for low, middle, high in [statistics.quantiles(each)]
         )
         print(f"{name}, {1e3 * stock_s:.2f} ms: {', '.join(cells)}")
     print(tt.report())

@@ -266,3 +266,10 @@ def test_on_the_cpu_a_winner_must_beat_pytorch_within_its_threads(
     tt.tune(tt.linear, given, k=3)
     assert calls(8, *given) == ((0, 8) if least_gain else (3, 5))
     assert {candidate.config["threads"] for _, candidate in launches} == {1}
+
+
+def test_a_long_product_of_few_rows_needs_a_large_saving_to_run_eagerly():
+    offer = gains.Offer(None, us=360.0, pytorch_us=400.0)
+    assert offer.repays_launch(Gemm(512, 32768, 3584, "bf16"))
+    assert not offer.repays_launch(Gemm(16, 152064, 3584, "bf16"))
+    assert offer._replace(us=200.0).repays_launch(Gemm(16, 152064, 3584, "bf16"))

@@ -19,6 +19,7 @@ from tilecast.kernels.launch import TritonKernel
 from tilecast.kernels.problem import Problem
 from tilecast.kernels.vendor.gemm import VENDOR
 from tilecast.predictor.ranker import PREDICTED, Ranker, Solution
+from tilecast.torch import unaligned
 
 # With no timing, a variant compiles one of our kernels for each band of M that these limits make.
 _BANDS = (16, 64, 256, 1024)
@@ -33,6 +34,11 @@ _POINTWISE_US = 1.5
 # Our launch takes more of the host's time than PyTorch's. Outside a graph, that is hidden only
 # behind a product that lasts this long, or repaid by one that saves this much.
 LONG_US, _WORTHWHILE_SAVING_US = 100, 25
+# A model with this few rows waits for the host, so no product of it hides anything.
+_DECODING_ROWS = 64
+# Among other work, a library's kernel gains this many times what is predicted for a lone launch.
+# That is the mean over 98 products of 14 layers, which were neither trained nor scored on.
+_GAIN_AT_WORK = 1.4
 # A ranking is searched this far for a kernel that the filters allow.
 _DEPTH = 8
 
@@ -53,11 +59,13 @@ class Offer(NamedTuple):
     def gain(self) -> float | None:
         return self.pytorch_us / self.us if self.us and self.pytorch_us else None
 
-    @property
-    def repays_launch(self) -> bool:
+    def repays_launch(self, problem: Problem) -> bool:
         """Whether it is worth running outside a graph."""
         pytorch_us = self.pytorch_us or self.us or LONG_US
-        return pytorch_us >= LONG_US or pytorch_us - (self.us or 0) >= _WORTHWHILE_SAVING_US
+        saving_us = pytorch_us - (self.us or 0)
+        if is_decoding(problem):
+            return saving_us >= LONG_US
+        return pytorch_us >= LONG_US or saving_us >= _WORTHWHILE_SAVING_US
 
 
 class Offers(NamedTuple):
@@ -141,7 +149,11 @@ class Gains:
         found = ranker.solution(bare, seeds[0])
         if not (found and found.predicted_us):
             return None
-        if not ranker.part_for(seeds[0].family).is_trained_for(bare):
+        library = ranker.part_for(seeds[0].family)
+        if (twin := unaligned.aligned_twin(bare)) and library.is_trained_for(twin):
+            time_us = unaligned.unaligned_us(bare, self._engine.hardware)
+            found = replace(found, predicted_us=time_us, uncertainty=unaligned.UNCERTAINTY)
+        elif not library.is_trained_for(bare):
             found = replace(found, uncertainty=max(_doubt(found), _UNSEEN_UNCERTAINTY))
         return replace(found, predicted_us=factor * _us(found))
 
@@ -179,8 +191,9 @@ class Gains:
         if library.is_trained_for(problem):
             if pick := self._first_usable(problem, library):
                 # One model predicts both kernels, so the error that they share cancels.
-                yield pick, _doubt(pick) * library.order_share(problem, _doubt(pick))
-        elif problem != baseline.problem:
+                doubt = _doubt(pick) * library.order_share(problem, _doubt(pick))
+                yield pick, doubt / _GAIN_AT_WORK
+        elif problem != baseline.problem and not unaligned.aligned_twin(problem):
             # Listing the library's kernels takes seconds, so its own answer is the only one.
             for seed in self._ranker.seeds(problem)[:1]:
                 pick = library.solution(problem, seed)
@@ -244,6 +257,10 @@ class Gains:
 def lacks_fp8_product(problem: Gemm, hardware: Hardware) -> bool:
     """Whether PyTorch could only compute it in fp32, which any fp8 kernel beats."""
     return bool(problem.scale_mode and VENDOR.why_not(problem, hardware))
+
+
+def is_decoding(problem: Problem) -> bool:
+    return isinstance(problem, Gemm) and problem.batch * problem.m <= _DECODING_ROWS
 
 
 def _band(problem: Gemm) -> int:

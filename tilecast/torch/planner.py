@@ -176,7 +176,7 @@ class Planner:
             return None if is_long else "too short to repay gradients through Python"
         found = (chooser.timed_offers(each, None) for each in problems)
         offers = (offer for each in found if each for offer in each.best_first)
-        if any(is_cpu or offer.repays_launch for offer in offers):
+        if any(is_cpu or offer.repays_launch(forward) for offer in offers):
             return None
         return "no tuning has shown a gain"
 
@@ -272,6 +272,12 @@ def predicted_us(problem: Gemm, place: torch.device) -> tuple[float, float]:
     return math.inf, math.inf
 
 
+def may_take_over(place: torch.device) -> bool:
+    """Whether the settings let a product leave PyTorch's way for a gain."""
+    chooser = _planner.chooser_if_usable(place)
+    return bool(chooser and not _planner.why_unchanging(chooser))
+
+
 def expected_gain(problem: Gemm, place: torch.device) -> float:
     """PyTorch's time over that of the kernel that would replace it, or else 1.
 
@@ -282,7 +288,7 @@ def expected_gain(problem: Gemm, place: torch.device) -> float:
         return 1.0
     if _planner.promises_kernel(chooser, problem):
         return math.inf
-    if _planner.why_unchanging(chooser):
+    if not may_take_over(place):
         return 1.0
     chooser.tune_if_new(problem)
     offers = chooser.timed_offers(problem, None) or chooser.predicted_offers(problem, at_once=True)

@@ -19,7 +19,7 @@ from tilecast.hardware_models.errors import TilecastError, describe_error, warn
 from tilecast.kernels.gemm.problem import Gemm
 from tilecast.torch.chooser import Chooser
 from tilecast.torch.comparison import Comparison
-from tilecast.torch.gains import LONG_US, Offer
+from tilecast.torch.gains import LONG_US, Offer, is_decoding
 from tilecast.torch.geometry import Geometry
 from tilecast.torch.launching import Plan, kernel_plan
 from tilecast.torch.reporting import Tally
@@ -72,6 +72,8 @@ class Takeover:
     def hides_host_time(self) -> bool:
         """Whether it lasts so long that a few more microseconds on the host do not matter."""
         problem, least_us = self._geometry.problem, _LONG_ON_CPU_US if self._is_cpu else LONG_US
+        if is_decoding(problem) and not self._is_cpu:
+            return False
         return isinstance(problem, Gemm) and self._chooser.gains.is_long(problem, least_us)
 
     def __call__(self, *operands: Any) -> Tensor:
@@ -209,7 +211,8 @@ class Takeover:
         assert self._offers is not None
         del self._offers[self._offers.index(offer) :]
         self._kernel, offer = self._built[offer], as_timed or offer
-        self._runs_eagerly = offer.repays_launch or self._geometry.saves_launches or self._is_cpu
+        is_repaid = offer.repays_launch(self._geometry.problem) or self._geometry.saves_launches
+        self._runs_eagerly = is_repaid or self._is_cpu
         if self._runs_eagerly and offer.us and offer.pytorch_us:
             self._eager_saving_us = offer.pytorch_us - offer.us
         self.tally.offer, self.tally.reason = offer, "" if self._runs_eagerly else _SHORT

@@ -75,6 +75,18 @@ def test_a_kernel_matches_a_float64_product(interpreter, problem, candidate):
     assert_right(problem, launched(interpreted_runtime(), problem, candidate, arrays), expected)
 
 
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
+def test_an_activation_is_as_exact_as_fp32_at_any_size(interpreter, activation):
+    sizes = np.concatenate([np.linspace(0, 20, 250), np.logspace(-30, 30, 37), [np.nan]])
+    x = np.concatenate([sizes, -sizes]).astype(np.float32).reshape(1, -1, 1)
+    problem = Gemm(1, x.size, 1, "fp32", epilogue=activation)
+    arrays = {"a": np.ones((1, 1, 1), np.float32), "b": x, "c": np.zeros((1, 1, x.size), x.dtype)}
+    with np.errstate(all="ignore"):
+        got = launched(interpreted_runtime(), problem, WHOLE, arrays).ravel() / x.ravel()
+        exact = ACTIVATIONS[activation](x.ravel().astype(float)) / x.ravel()
+    np.testing.assert_allclose(got, exact, rtol=0, atol=2e-7)
+
+
 @pytest.mark.parametrize("problem", EVERY, ids=str)
 def test_both_references_match_a_float64_product(interpreter, problem):
     arrays, expected = operands(problem)

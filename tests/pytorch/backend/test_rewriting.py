@@ -27,6 +27,8 @@ def prices(monkeypatch):
         monkeypatch.setattr(rewriting, "expected_gain", lambda problem, place: gain(problem))
         monkeypatch.setattr(rewriting, "predicted_us", lambda problem, place: times_us(problem))
 
+    # These tests are not about products that run side by side.
+    monkeypatch.setattr(rewriting, "may_take_over", lambda place: False)
     set_prices()
     return set_prices
 

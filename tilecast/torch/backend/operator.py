@@ -1,7 +1,9 @@
-"""The operator that a rewritten graph calls: a product and its epilogue, on the best kernel."""
+"""The operators that a rewritten graph calls: products and their epilogues, on the best kernels."""
 
 from __future__ import annotations
 
+import itertools
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
@@ -23,6 +25,11 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "silu": partial(functional.silu, inplace=True),
 }
+# Products with more rows fill the GPU each by itself, and are slower side by side.
+MOST_SIBLING_ROWS = 128
+_SIDE_STREAMS = 3
+# By device. Two threads may capture at once, and a stream can be in only one capture.
+_side_streams = threading.local()
 # For each planner, the kinds of call whose kernels have been waited for.
 _AWAITED: WeakKeyDictionary[object, set[tuple[Any, ...]]] = WeakKeyDictionary()
 
@@ -63,6 +70,33 @@ def _fused_product(
         return run_fused("linear", a, weight, bias, epilogue, by_pytorch, up=other)
     residual = other.reshape(len(a), len(weight))
     return run_fused("linear", a, weight, bias, epilogue, by_pytorch, residual)
+
+
+def _sibling_products(
+    a: Tensor, weights: list[Tensor], biases: list[Tensor | None]
+) -> list[Tensor]:
+    """Products of one input. A CUDA graph gets them as branches, which the GPU runs together."""
+    calls = [
+        partial(_fused_product, a, weight, bias, None, "" if bias is None else "bias", True)
+        for weight, bias in zip(weights, biases, strict=True)
+    ]
+    if not (a.is_cuda and len(a) <= MOST_SIBLING_ROWS and torch.cuda.is_current_stream_capturing()):
+        return [call() for call in calls]
+    if not (streams := vars(_side_streams).get(str(a.device))):
+        streams = [torch.cuda.Stream(a.device) for _ in range(_SIDE_STREAMS)]
+        setattr(_side_streams, str(a.device), streams)
+    main, sides, results = torch.cuda.current_stream(a.device), streams[: len(calls) - 1], []
+    # A side stream reuses its memory only after this wait, so no tensor needs `record_stream`.
+    for side in sides:
+        side.wait_stream(main)
+    try:
+        for call, stream in zip(calls, itertools.cycle([main, *sides])):
+            with torch.cuda.stream(stream):
+                results.append(call())
+    finally:
+        for side in sides:
+            main.wait_stream(side)
+    return results
 
 
 def _wait_once(a: Tensor, weight: Tensor, epilogue: tuple[str, ...]) -> None:
@@ -115,15 +149,32 @@ def _fake(
     return a.new_empty(a.shape[0], weight.shape[0] // (2 if steps.endswith("swiglu") else 1))
 
 
-# Only graphs that are past autograd call it, so it is spared `custom_op`'s layers. With a flexible
-# layout, Inductor hands it the same operands that it would hand to `mm`.
+def _fake_siblings(a: Tensor, weights: list[Tensor], biases: list[Tensor | None]) -> list[Tensor]:
+    return [a.new_empty(a.shape[0], weight.shape[0]) for weight in weights]
+
+
+def _define(name: str, schema: str, compute: Any, fake: Any) -> Any:
+    """Only graphs that are past autograd call these, so they are spared `custom_op`'s layers.
+
+    With a flexible layout, Inductor hands them the same operands that it would hand to `mm`.
+    """
+    _LIBRARY.define(name + schema, tags=(torch.Tag.flexible_layout,))
+    for key in ("CPU", "CUDA"):
+        _LIBRARY.impl(name, compute, key)
+    torch.library.register_fake(f"tilecast::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.tilecast, name).default
+
+
 _LIBRARY = torch.library.Library("tilecast", "FRAGMENT")
-_LIBRARY.define(
-    "fused_product(Tensor a, Tensor weight, Tensor? bias, Tensor? other, str steps, bool waits)"
-    " -> Tensor",
-    tags=(torch.Tag.flexible_layout,),
+FUSED_PRODUCT = _define(
+    "fused_product",
+    "(Tensor a, Tensor weight, Tensor? bias, Tensor? other, str steps, bool waits) -> Tensor",
+    _fused_product,
+    _fake,
 )
-for _key in ("CPU", "CUDA"):
-    _LIBRARY.impl("fused_product", _fused_product, _key)
-torch.library.register_fake("tilecast::fused_product", _fake, lib=_LIBRARY)
-FUSED_PRODUCT = torch.ops.tilecast.fused_product.default
+SIBLING_PRODUCTS = _define(
+    "sibling_products",
+    "(Tensor a, Tensor[] weights, Tensor?[] biases) -> Tensor[]",
+    _sibling_products,
+    _fake_siblings,
+)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from dataclasses import replace
 from functools import cache
@@ -13,9 +14,10 @@ from torch.fx import Graph, Node, map_arg
 from tilecast.hardware_models.errors import describe_error, warn
 from tilecast.kernels.gemm.problem import Gemm
 from tilecast.torch.backend.formulas import aten, value_of
-from tilecast.torch.backend.operator import FUSED_PRODUCT, problem_of
+from tilecast.torch.backend.operator import FUSED_PRODUCT, MOST_SIBLING_ROWS, problem_of
+from tilecast.torch.backend.siblings import join, sibling_groups
 from tilecast.torch.backend.sites import Site, bare_site, fused_sites
-from tilecast.torch.planner import expected_gain, predicted_us
+from tilecast.torch.planner import expected_gain, may_take_over, predicted_us
 from tilecast.torch.stock import is_served
 
 # Our operator takes more of the host's time than Inductor's call of PyTorch's. Outside a CUDA
@@ -26,23 +28,27 @@ _LEAST_UNCAPTURED_US = 100
 def rewrite(graph: Graph, is_captured: bool) -> None:
     """`is_captured` says whether Inductor will run the graph as a CUDA graph."""
     try:
-        sites = _worthwhile(graph, is_captured)
+        sites, groups = _worthwhile(graph, is_captured)
     # Nothing is changed yet, so the user's compile survives whatever went wrong.
     except Exception as error:
         warn(f"a graph's products are left to Inductor: {describe_error(error)}")
         return
     # The last site goes first, since a later one holds on to the end of an earlier one.
     places = {node: place for place, node in enumerate(graph.nodes)}
+    calls = {}
     for site in sorted(sites, key=lambda site: places[site.end], reverse=True):
         # The result's shape would not do: a weight's gradient sums over a varying count of tokens.
         factors = map(value_of, site.products[0].args[-2:])
         is_static = all(type(size) is int for each in factors for size in each.shape)
-        _replace(graph, site, waits=is_captured or is_static)
+        calls[site.end] = _replace(graph, site, waits=is_captured or is_static)
         for node in sorted(site.nodes, key=places.__getitem__, reverse=True):
             graph.erase_node(node)
+    for group in groups:
+        join(graph, [calls[site.end] for site in group])
 
 
-def _worthwhile(graph: Graph, is_captured: bool) -> list[Site]:
+def _worthwhile(graph: Graph, is_captured: bool) -> tuple[list[Site], list[list[Site]]]:
+    """The sites to replace, and the groups of them that run side by side."""
     gain, times_us = cache(expected_gain), cache(predicted_us)
 
     def bare_saving_us(problem: Gemm, place: torch.device) -> float:
@@ -58,6 +64,13 @@ def _worthwhile(graph: Graph, is_captured: bool) -> list[Site]:
         saving_us = (gain(problem, place) - 1) * times_us(problem, place)[1]
         return saving_us >= bare_saving_us(problem, place)
 
+    def gains_beside_siblings(problem: Gemm, place: torch.device) -> bool:
+        if not is_captured or problem.m > MOST_SIBLING_ROWS:
+            return False
+        # That gain was measured only on the kind of GPU whose library has a model.
+        is_known = math.isfinite(times_us(problem, place)[0]) and may_take_over(place)
+        return gain(problem, place) == math.inf or is_known
+
     sites = [s for s in fused_sites(graph) if (job := _job(s)) and gains_by_fusing(*job)]
     fused = {node for site in sites for node in site.nodes}
     bare = [(s, job) for s in filter(None, map(bare_site, graph.nodes)) if (job := _job(s))]
@@ -67,7 +80,10 @@ def _worthwhile(graph: Graph, is_captured: bool) -> list[Site]:
         bare = [
             x for x, us in zip(bare, lengths, strict=True) if min(us, mean) >= _LEAST_UNCAPTURED_US
         ]
-    return sites + [site for site, job in bare if site.end not in fused and gain(*job) > 1]
+    bare = [(site, job) for site, job in bare if site.end not in fused]
+    groups = sibling_groups(graph, [site for site, job in bare if gains_beside_siblings(*job)])
+    grouped = {site.end for group in groups for site in group}
+    return sites + [site for site, job in bare if site.end in grouped or gain(*job) > 1], groups
 
 
 def _job(site: Site) -> tuple[Gemm, torch.device] | None:
@@ -90,7 +106,7 @@ def _as_seen(matrix: torch.Tensor) -> torch.Tensor | None:
     return torch.empty_strided(numbers[:2], numbers[2:], dtype=matrix.dtype, device="meta")
 
 
-def _replace(graph: Graph, site: Site, waits: bool) -> None:
+def _replace(graph: Graph, site: Site, waits: bool) -> Node:
     source = site.products[0]
     # Where a node came from stays with it, for profilers, but not what its inputs were.
     meta = {name: x for name, x in source.meta.items() if name != "eager_input_vals"}
@@ -104,7 +120,8 @@ def _replace(graph: Graph, site: Site, waits: bool) -> None:
     with graph.inserting_before(site.end):
         weight, *up = (call(aten.permute.default, each.args[-1], [1, 0]) for each in site.products)
         operands = (source.args[-2], weight, site.bias, up[0] if up else site.residual)
-        result = call(FUSED_PRODUCT, *operands, ",".join(site.epilogue), waits)
+        result = product = call(FUSED_PRODUCT, *operands, ",".join(site.epilogue), waits)
         if site.sizes:
             result = call(aten.reshape.default, result, site.sizes)
     site.end.replace_all_uses_with(result)
+    return product

@@ -21,7 +21,7 @@ from tilecast.torch.backend.formulas import (
     value_of,
 )
 
-_VIEWS = (*RESHAPES, aten.permute.default)
+VIEWS = (*RESHAPES, aten.permute.default)
 # These need their operands in memory, so Inductor fuses nothing across them.
 _OPAQUE = (*PRODUCTS, aten.bmm.default, aten.baddbmm.default, aten.convolution.default)
 
@@ -57,13 +57,11 @@ def fused_sites(graph: Graph) -> Iterator[Site]:
     No two share a node. A value that anything else reads is never fused away, and so neither is
     one that a backward pass needs.
     """
-    writes = itertools.accumulate(map(_is_mutation, graph.nodes))
-    # Work may move only among nodes with no write between them, and on the same stream.
-    regions = {n: (w, repr(n.meta.get("custom"))) for n, w in zip(graph.nodes, writes, strict=True)}
+    regions = regions_of(graph)
     taken: set[Node] = set()
     for end in reversed(graph.nodes):
         is_tensor = end.op == "call_function" and isinstance(value_of(end), torch.Tensor)
-        if not is_tensor or end in taken or end.target in _VIEWS:
+        if not is_tensor or end in taken or end.target in VIEWS:
             continue
         site = _added_into(end) or (_is_stored(end) and (_with_residual(end) or _activated(end)))
         if not site or (site.nodes == {end} and not site.residual):
@@ -73,6 +71,12 @@ def fused_sites(graph: Graph) -> Iterator[Site]:
         if is_closed and is_apart and len({regions[each] for each in site.nodes}) == 1:
             taken |= site.nodes
             yield site
+
+
+def regions_of(graph: Graph) -> dict[Node, object]:
+    """Work may move only within a region: among nodes on one stream, with no write between."""
+    writes = itertools.accumulate(map(_is_mutation, graph.nodes))
+    return {n: (w, repr(n.meta.get("custom"))) for n, w in zip(graph.nodes, writes, strict=True)}
 
 
 def _activated(end: Node, node: Node | None = None) -> Site | None:
@@ -101,7 +105,7 @@ def _steps(formula: Formula) -> tuple[str, ...] | None:
     (a, gate_weight), (other_a, up_weight) = first.product.args, up.product.args
     x, y = value_of(gate_weight), value_of(up_weight)
     is_alike = is_equal(x.shape, y.shape) and is_equal(x.stride(), y.stride())
-    return ("swiglu_pair",) if is_alike and _is_same(a, other_a) else None
+    return ("swiglu_pair",) if is_alike and is_same(a, other_a) else None
 
 
 def _with_residual(end: Node) -> Site | None:
@@ -144,7 +148,7 @@ def _is_row_major(tensor: torch.Tensor) -> bool:
     return True
 
 
-def _is_same(left: Any, right: Any) -> bool:
+def is_same(left: Any, right: Any) -> bool:
     """Whether two nodes have one value. Each layer reshapes and casts its input for itself."""
     if left is right:
         return True
@@ -152,19 +156,19 @@ def _is_same(left: Any, right: Any) -> bool:
         return False
     x, y = value_of(left), value_of(right)
     return (
-        x.dtype == y.dtype and is_equal(x.shape, y.shape) and _is_same(left.args[0], right.args[0])
+        x.dtype == y.dtype and is_equal(x.shape, y.shape) and is_same(left.args[0], right.args[0])
     )
 
 
 def _is_stored(node: Node) -> bool:
     """Whether nothing that reads the node could share a kernel with it."""
     readers = (each for each in node.users if each.op != "output")
-    return all(_is_stored(x) if x.target in _VIEWS else x.target in _OPAQUE for x in readers)
+    return all(_is_stored(x) if x.target in VIEWS else x.target in _OPAQUE for x in readers)
 
 
 def _is_in_memory(node: Node) -> bool:
     """Whether the node is stored anyway, so that reading it costs Inductor no fusion."""
-    if node.target in _VIEWS:
+    if node.target in VIEWS:
         return _is_in_memory(node.args[0])
     return node.op == "placeholder" or node.target in _OPAQUE
 

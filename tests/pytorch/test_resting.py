@@ -1,0 +1,58 @@
+"""A layer whose calls stay with PyTorch skips most of the way, and still notices a change."""
+
+import pickle
+
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+
+import tilecast.torch as tt
+from tilecast.torch import layers, resting
+
+
+@pytest.fixture
+def routed(monkeypatch):
+    """The inputs of the calls that went the long way."""
+    seen, route = [], layers.route
+    monkeypatch.setattr(layers, "route", lambda *a, **k: seen.append(a[1]) or route(*a, **k))
+    return seen
+
+
+@pytest.fixture
+def layer(routed):
+    tt.configure()
+    layer = tt.Linear(16, 8)
+    with torch.no_grad():
+        for _ in range(2):
+            layer(torch.ones(4, 16))
+        routed.clear()
+        yield layer
+
+
+def test_its_calls_are_counted_and_have_pytorchs_result(layer, routed):
+    x = torch.randn(4, 16)
+    assert torch.equal(layer(x), torch.nn.functional.linear(x, layer.weight, layer.bias))
+    assert (routed, tt.report().rows[0].on_pytorch) == ([], 3)
+
+
+def test_another_size_gradients_and_a_copy_go_the_long_way(layer, routed):
+    layer(torch.ones(5, 16))
+    with torch.enable_grad():
+        layer(torch.ones(4, 16))
+    pickle.loads(pickle.dumps(layer))(torch.ones(4, 16))
+    assert len(routed) == 3
+
+
+def test_new_settings_end_it(layer, launches):
+    tt.configure(always=True)
+    layer(torch.ones(4, 16))
+    assert tt.report().rows[0].on_kernel == 1
+
+
+def test_another_type_is_noticed_when_it_ends(layer):
+    layer.double()
+    for _ in range(resting.LONGEST_REST + 1):
+        layer(torch.ones(4, 16).double())
+    assert any("float64" in row.problem for row in tt.report().rows)
