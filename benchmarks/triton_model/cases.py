@@ -24,6 +24,7 @@ from tilecast.kernels.grouped.routed import TritonGrouped
 from tilecast.predictor.triton.launch import LaunchReader
 
 DATA = Path(__file__).parents[2] / "data"
+TABLE = DATA / "triton_h100.jsonl.gz"
 H100 = load_hardware("h100")
 _TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "i32": torch.int32}
 

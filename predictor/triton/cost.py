@@ -45,9 +45,13 @@ class Constants(NamedTuple):
     # The share of a loop's excess registers that are spilled on each trip.
     loop_spill: float = 0.6
     register_doubt: float = 0.06
+    # Far beyond the limit, the assembler gives up and spills nearly everything.
+    collapse: float = 1.0
     # The cost of a byte, against one that is loaded.
     atomic: float = 3.0
     partial: float = 2.0
+    # What DRAM loses on the narrowest rows.
+    narrow: float = 0.15
     # The share of the bytes shared with other programs that miss, when the cache is overrun.
     miss: float = 0.1
     # The shares of the cache that can hold data for another read, and data not yet written back.
@@ -129,6 +133,7 @@ def cost_of(d: Demand, hardware: Hardware, c: Constants = Constants()) -> Cost: 
         port * each, moved * d.programs * mhz / (c.l2_share * speeds.l2_gb_per_s * 1e3)
     )
     dram = _dram_bytes(d, hardware, c) * mhz / (c.dram_share * speeds.dram_gb_per_s * 1e3)
+    dram = dram * (1 + c.narrow * d.narrowness)
     parts = (matrix * each, issue * each, shared * each, cache, dram, dispatch * each)
     units_busy = _norm(c.unit_overlap, matrix * each, issue * each, shared * each, cache)
     computing = _norm(c.program_overlap, units_busy, dispatch * each, alone * waves)
@@ -141,7 +146,8 @@ def cost_of(d: Demand, hardware: Hardware, c: Constants = Constants()) -> Cost: 
 def _excess(wanted: Floats, d: Demand, c: Constants) -> Floats:
     """The estimate of registers is rough, so one near the limit may spill too."""
     doubt = c.register_doubt * d.most_registers
-    return np.logaddexp(0, (wanted - d.most_registers) / doubt) * doubt
+    excess = np.logaddexp(0, (wanted - d.most_registers) / doubt) * doubt
+    return excess * (1 + c.collapse * np.square(excess / d.most_registers))
 
 
 def _dram_bytes(d: Demand, hardware: Hardware, c: Constants) -> Floats:

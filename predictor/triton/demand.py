@@ -51,6 +51,8 @@ class Demand(NamedTuple):
     repeated_bytes: Floats
     revisited_bytes: Floats
     evicted_bytes: Floats
+    # How short the rows of those first reads and writes are, from 0 to 1 for half a line or less.
+    narrowness: Floats
     # The longest program's work over the average one's.
     imbalance: Floats
     # A program's trips through all its loops.
@@ -115,13 +117,15 @@ def _moved_bytes(access: Access) -> float:
     return access.times * access.tile_bytes * access.share * access.distinct * waste
 
 
-def _traffic(work: Work) -> tuple[int, int, int, int, int]:
+def _traffic(work: Work) -> tuple[int, int, int, int, int, float]:
     """Returns the fields of a `Demand` that count the launch's bytes."""
     asked: dict[tuple[int | None, bool], Counter[Section]] = defaultdict(Counter)
+    rows: dict[tuple[int | None, bool], float] = {}
     for section in work.sections:
         for access in section.accesses:
             moved = round(_moved_bytes(access) * work.programs)
-            asked[access.parameter, access.kind == "load"][section] += moved
+            asked[key := (access.parameter, access.kind == "load")][section] += moved
+            rows[key] = max(rows.get(key, _LINE / 2), access.run_bytes)
     marked = {
         access.parameter
         for section in work.sections
@@ -129,10 +133,12 @@ def _traffic(work: Work) -> tuple[int, int, int, int, int]:
         if "evict_first" in access.operation.text
     }
     read = written = shared = revisited = evicted = 0
+    narrow = 0.0
     for (parameter, is_load), counts in asked.items():
         total, one_pass = counts.total(), max(counts.values())
         once = total if parameter is None else min(total, work.extents.get(parameter, total))
         read, written = read + once * is_load, written + once * (not is_load)
+        narrow += once * _LINE / 2 / rows[parameter, is_load]
         again = (total - once) * is_load
         # If one pass reads each byte about once, the others are the same program's.
         if one_pass >= 1.5 * once:
@@ -141,7 +147,7 @@ def _traffic(work: Work) -> tuple[int, int, int, int, int]:
             evicted += again
         else:
             revisited += again
-    return read, written, shared, revisited, evicted
+    return read, written, shared, revisited, evicted, narrow / (read + written or 1)
 
 
 class _Tally:

@@ -115,6 +115,9 @@ class FrontEnd:
 class _Watched:
     """The compiler's options, with a record of those that were asked for."""
 
+    # Checks for overflow are slow to generate, and are dropped again unless it is debugging.
+    sanitize_overflow = False
+
     def __init__(self, options: Any) -> None:
         self._options, self.asked = options, set[str]()
 

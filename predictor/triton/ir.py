@@ -31,8 +31,7 @@ class Type(NamedTuple):
     @property
     def bits(self) -> int:
         """The width of `element`."""
-        width = re.search(r"\d+", self.element)
-        return int(width[0]) if width and "ptr" not in self.element else 64
+        return _bits(self.element)
 
     @property
     def is_index(self) -> bool:
@@ -195,6 +194,12 @@ def _result_types(operation: Operation, signature: str, count: int) -> list[Type
     if name in ("for", "if", "while"):
         return types[:count]
     return types[-count:] if len(types) >= count else types[-1:] * count
+
+
+@lru_cache(maxsize=64)
+def _bits(element: str) -> int:
+    width = re.search(r"\d+", element)
+    return int(width[0]) if width and "ptr" not in element else 64
 
 
 @lru_cache(maxsize=1024)

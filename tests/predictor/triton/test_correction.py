@@ -20,24 +20,9 @@ def demands(seed, calls):
     rng, rows = np.random.default_rng(seed), []
     for programs, size in 2 ** rng.uniform((8, 12), (14, 16), (calls, 2)):
         for warps in (1, 2, 4, 8, 16):
-            launch = (
-                programs,
-                warps,
-                1,
-                32 / warps,
-                0,
-                255,
-                40,
-                0,
-                programs * size,
-                0,
-                0,
-                0,
-                0,
-                1,
-                0,
-            )
-            rows.append(Demand(*launch, instructions=size / warps / 32, loaded_bytes=size, waits=1))
+            launch = Demand(programs, warps, 1, 32 / warps, 0, 255, 40, *[0] * 9)
+            launch = launch._replace(read_bytes=programs * size, imbalance=1, waits=1)
+            rows.append(launch._replace(instructions=size / warps / 32, loaded_bytes=size))
     return Demand(*np.array(rows, float).T)
 
 
