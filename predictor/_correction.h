@@ -179,30 +179,37 @@ INLINE void add_correction(const Correction *c, const Outputs *o, int count, con
     }
 }
 
-/* `inputs` has `count` analytical times, and then as many of each feature. `outputs` gets the
- * corrected times, and then their uncertainties. With no `rows`, every candidate is row 0. */
+/* `inputs` has `width` analytical times, and then as many of each feature. For the `count` of them
+ * at `places`, or for all, `outputs` gets the corrected times, and then their uncertainties. With
+ * no `rows`, every candidate is row 0. A `guess` is by each ensemble's first member alone. */
 INLINE void correct_many(const Corrections *all, const float *inputs, const int64_t *rows,
-                         int64_t count, float *outputs) {
+                         int64_t width, const Pick *places, int64_t count, int guess,
+                         float *outputs) {
     const Shape s = all->each[0].shape;
     float shared[MOST_WIDTH], own[MOST_WIDTH][BATCH], exponents[BATCH], uncertainties[BATCH];
-    for (int j = 0; count && j < s.shared; j++) shared[j] = inputs[(1 + j) * count];
+    for (int j = 0; count && j < s.shared; j++) shared[j] = inputs[(1 + j) * width];
     for (int64_t at = 0; at < count; at += BATCH) {
-        int size = count - at < BATCH ? count - at : BATCH;
-        int32_t batch[BATCH] = {0};
-        for (int i = 0; rows && i < size; i++) batch[i] = rows[at + i];
-        for (int j = 0; j < s.own; j++)
-            for (int i = 0; i < BATCH; i++)
-                own[j][i] = i < size ? inputs[(1 + s.shared + j) * count + at + i] : 0;
+        const int size = count - at < BATCH ? count - at : BATCH;
+        int32_t place[BATCH], batch[BATCH] = {0};
+        for (int i = 0; i < size; i++) place[i] = places ? places[at + i].row : at + i;
+        for (int i = 0; rows && i < size; i++) batch[i] = rows[place[i]];
+        for (int j = 0; j < s.own; j++) {
+            const float *feature = inputs + (1 + s.shared + j) * width;
+            memset(own[j], 0, sizeof own[j]);
+            for (int i = 0; i < size; i++) own[j][i] = feature[places ? place[i] : at + i];
+        }
         for (int i = 0; i < size; i++) exponents[i] = 0, uncertainties[i] = all->uncertainty;
         for (const Correction *c = all->each; c < all->each + all->count; c++) {
             Outputs o;
-            run_members(c, c->shape, 0, c->members, ceil_div(size, ROWS) * ROWS, batch, shared, own,
-                        &o);
-            add_correction(c, &o, size, batch, exponents, uncertainties);
+            run_members(c, c->shape, 0, guess ? 1 : c->members, ceil_div(size, ROWS) * ROWS, batch,
+                        shared, own, &o);
+            if (!guess) add_correction(c, &o, size, batch, exponents, uncertainties);
+            else for (int i = 0; i < size; i++) exponents[i] += o.trust * o.outputs[0][i];
         }
+        for (int i = 0; i < size; i++) exponents[i] = rough_exp2(exponents[i]);
         for (int i = 0; i < size; i++) {
-            outputs[at + i] = inputs[at + i] * rough_exp2(exponents[i]);
-            outputs[count + at + i] = uncertainties[i];
+            outputs[place[i]] = inputs[place[i]] * exponents[i];
+            outputs[width + place[i]] = uncertainties[i];
         }
     }
 }

@@ -52,17 +52,31 @@ static void corrections_free(CorrectionsObject *self) {
     Py_TYPE(self)->tp_free(self);
 }
 
+/* Takes the inputs, their rows, and perhaps a number of finalists. */
 static PyObject *corrections_apply(CorrectionsObject *self, PyObject *const *given,
                                    Py_ssize_t count) {
-    const Correction *first = self->all.each;
-    const int height = 1 + first->shape.shared + first->shape.own;
+    const Corrections *all = &self->all;
+    const int height = 1 + all->each->shape.shared + all->each->shape.own;
     Array inputs, rows, outputs;
-    if (!fits(count == 2) || !as_array(given[0], 4, &inputs) ||
-        !as_rows(given[1], self->all.count ? first->candidates : INT32_MAX, &rows) ||
-        !fits(inputs.count % height == 0 && (!rows.data || rows.count * height == inputs.count)))
+    int64_t finalists = 0;
+    if (!fits(count == 2 || count == 3) || !as_array(given[0], 4, &inputs) ||
+        !as_rows(given[1], all->count ? all->each->candidates : INT32_MAX, &rows) ||
+        !fits(inputs.count % height == 0 && (!rows.data || rows.count * height == inputs.count)) ||
+        (count == 3 && !as_count(given[2], &finalists)))
         return NULL;
-    PyObject *result = new_array(2, inputs.count / height, float32, &outputs);
-    if (result) widest.correct(&self->all, inputs.data, rows.data, outputs.count / 2, outputs.data);
+    const Py_ssize_t width = inputs.count / height;
+    PyObject *result = new_array(2, width, float32, &outputs);
+    if (!result) return NULL;
+    float *out = outputs.data;
+    widest.correct(all, inputs.data, rows.data, width, NULL, width, finalists > 0, out);
+    if (!finalists) return result;
+
+    int32_t found;
+    Pick *picks = leading((Array){out, width}, finalists, 1, &found);
+    if (!picks) return Py_DECREF(result), NULL;
+    for (Py_ssize_t i = 0; i < outputs.count; i++) out[i] = INFINITY;
+    widest.correct(all, inputs.data, rows.data, width, picks, Py_MIN(found, finalists), 0, out);
+    PyMem_Free(picks);
     return result;
 }
 
@@ -73,25 +87,6 @@ TYPE(corrections, CorrectionsObject, "Corrections", METHOD("apply", corrections_
 static float number_of(PyObject *number) {
     if (PyFloat_CheckExact(number)) return PyFloat_AS_DOUBLE(number);
     return PyLong_Check(number) ? PyLong_AsDouble(number) : PyFloat_AsDouble(number);
-}
-
-static PyObject *columns_of(PyObject *Py_UNUSED(module), PyObject *const *given, Py_ssize_t count) {
-    if (!fits(count == 1 && PyList_Check(given[0]) && PyList_GET_SIZE(given[0]))) return NULL;
-    PyObject *rows = PyList_AsTuple(given[0]), *result = NULL;
-    if (!rows) return NULL;
-    const Py_ssize_t width = PyTuple_GET_SIZE(rows);
-    const Py_ssize_t height = PyObject_Length(PyTuple_GET_ITEM(rows, 0));
-    Array columns;
-    if (height >= 0) result = new_array(height, width, float32, &columns);
-    for (Py_ssize_t i = 0; result && i < width; i++) {
-        PyObject *row = PyTuple_GET_ITEM(rows, i);
-        const int is_whole = fits(PyTuple_Check(row) && PyTuple_GET_SIZE(row) == height);
-        for (Py_ssize_t j = 0; is_whole && j < height; j++)
-            ((float *)columns.data)[j * width + i] = number_of(PyTuple_GET_ITEM(row, j));
-        if (PyErr_Occurred()) Py_CLEAR(result);
-    }
-    Py_DECREF(rows);
-    return result;
 }
 
 typedef struct {
@@ -130,20 +125,45 @@ static void program_free(ProgramObject *self) {
     Py_TYPE(self)->tp_free(self);
 }
 
+/* The `first` columns, and then the rest from a list that has each candidate's as bytes. */
+static float *with_packed(Array first, PyObject *packed, int height) {
+    const Py_ssize_t width = PyList_GET_SIZE(packed), rest = height - first.count / width;
+    if (!fits(first.count % width == 0 && rest >= 0)) return NULL;
+    float *columns = PyMem_New(float, height * width);
+    if (!columns) return (float *)PyErr_NoMemory();
+    if (first.count) memcpy(columns, first.data, first.count * sizeof(float));
+    for (Py_ssize_t i = 0; i < width; i++) {
+        PyObject *row = PyList_GET_ITEM(packed, i);
+        if (!fits(PyBytes_Check(row) && PyBytes_GET_SIZE(row) == 4 * rest))
+            return PyMem_Free(columns), NULL;
+        for (Py_ssize_t j = 0; j < rest; j++)
+            memcpy(columns + first.count + j * width + i, PyBytes_AS_STRING(row) + 4 * j, 4);
+    }
+    return columns;
+}
+
 static PyObject *program_run(ProgramObject *self, PyObject *const *given, Py_ssize_t count) {
     const Program *p = &self->program;
     Array rows, columns, results;
-    float sizes[MOST_SIZES];
-    if (!fits(count == 3 && PyTuple_Check(given[0]) && PyTuple_GET_SIZE(given[0]) == p->sizes) ||
+    float sizes[MOST_SIZES], *joined = NULL;
+    if (!fits(count == 3 || count == 4) ||
+        !fits(PyTuple_Check(given[0]) && PyTuple_GET_SIZE(given[0]) == p->sizes) ||
         !as_rows(given[1], p->count, &rows) || !as_array(given[2], 4, &columns))
         return NULL;
     for (int j = 0; j < p->sizes; j++) sizes[j] = number_of(PyTuple_GET_ITEM(given[0], j));
-    const int is_all_given = p->given && !p->columns;
-    const Py_ssize_t width =
-        rows.data ? rows.count : is_all_given ? columns.count / p->given : p->count;
-    if (PyErr_Occurred() || !fits(columns.count == p->given * width)) return NULL;
-    PyObject *result = new_array(p->output_count, width, float32, &results);
+    if (PyErr_Occurred()) return NULL;
+    Py_ssize_t width = rows.data ? rows.count : p->count;
+    if (count == 4) {
+        if (!fits(PyList_Check(given[3]) && PyList_GET_SIZE(given[3]) && !rows.data && !p->columns) ||
+            !(joined = with_packed(columns, given[3], p->given)))
+            return NULL;
+        width = PyList_GET_SIZE(given[3]), columns = (Array){joined, p->given * width};
+    }
+    PyObject *result = NULL;
+    if (fits(columns.count == p->given * width))
+        result = new_array(p->output_count, width, float32, &results);
     if (result) widest.run(p, sizes, rows.data, columns.data, width, results.data);
+    PyMem_Free(joined);
     return result;
 }
 

@@ -101,18 +101,25 @@ class Corrections:
     def guesses(self, shared: Floats, own: Floats, rows: Rows) -> Floats:
         """The rows' log2 corrections by the first member of each ensemble alone."""
         every = (each.outputs(rows, shared, own) for each in self._each)
-        return sum(trust * outputs[0] for trust, outputs in every)
+        return sum(
+            (trust * outputs[0] for trust, outputs in every), np.zeros(len(rows), np.float32)
+        )
 
-    def _apply(self, inputs: Floats, rows: Rows | None, /) -> Floats:
+    def _apply(self, inputs: Floats, rows: Rows | None, finalists: int = 0, /) -> Floats:
         """The corrected times and their uncertainties, as an array's two rows.
 
         `inputs` has what the method of that name lists. `rows` are places in `static`, if any.
+        With `finalists`, just so many are corrected, by their `guesses`, and the rest are infinite.
         """
         inputs = np.atleast_2d(inputs)
         shared, own = inputs[1 : 1 + self._shared, :1].ravel(), inputs[1 + self._shared :].T
         rows = np.zeros(inputs.shape[1], np.int64) if rows is None else rows
         exponents, deviations = self.exponents(shared, own, rows)
-        return np.array([inputs[0] * rough_exp2(exponents), deviations])
+        found = np.array([inputs[0] * rough_exp2(exponents), deviations])
+        if finalists and len(rows):
+            guesses = inputs[0] * rough_exp2(self.guesses(shared, own, rows))
+            found[:, np.argsort(guesses, kind="stable")[finalists:]] = np.inf
+        return found
 
 
 class _Correction:

@@ -114,11 +114,9 @@ def stacked(columns: Sequence[Any], count: int) -> Floats:
     return array
 
 
-def columns_of(rows: list[Any]) -> Floats:
-    """The `given` columns of a program, from a tuple of two or more numbers for each candidate."""
-    if selection.core:
-        return selection.core.columns_of(rows)
-    return np.array(rows, float).astype(np.float32).T
+def columns_of(packed: Sequence[bytes]) -> Floats:
+    """Columns, from each candidate's numbers in float32."""
+    return np.frombuffer(b"".join(packed), np.float32).reshape(len(packed), -1).T
 
 
 class _Recording(NamedTuple):
@@ -134,8 +132,7 @@ class _Recording(NamedTuple):
 class Program:
     """A recorded model of `count` candidates.
 
-    `model` takes `sizes` numbers and then `given` columns, and returns a list of columns. If it has
-    no columns of its own, it serves as many candidates as it is given.
+    `model` takes `sizes` numbers and then `given` columns, and returns a list of columns.
     """
 
     def __init__(
@@ -157,14 +154,23 @@ class Program:
         core = selection.core
         self.run = core.Program(*self._packed()).run if core else self._run
 
-    def _run(self, sizes: tuple[Any, ...], rows: Rows | None, given: Floats, /) -> Floats:
+    def _run(
+        self,
+        sizes: tuple[Any, ...],
+        rows: Rows | None,
+        given: Floats,
+        packed: Sequence[bytes] = (),
+        /,
+    ) -> Floats:
         """The outputs for the `rows`, or for all, as an array's rows. A single output is flat.
 
-        `given` has the given columns for just those candidates, or is None.
+        `given` has the given columns for just those candidates, or is None. A model with no columns
+        of its own serves any number of candidates, whose last given columns come `packed`.
         """
         r, count = self._recording, self._count if rows is None else len(rows)
-        if r.given and not r.columns:
-            count = given.size // len(r.given)
+        if packed:
+            count, last = len(packed), columns_of(packed)
+            given = last if given is None else np.concatenate((given, last))
         values = {id(each): each.constant for each in r.constants}
         values |= {id(e): e.constant if rows is None else e.constant[rows] for e in r.columns}
         values |= zip(map(id, r.sizes), np.array(sizes, float).astype(np.float32), strict=True)

@@ -8,7 +8,13 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from tilecast.hardware_models.hardware import Hardware
-from tilecast.kernels.conv.addressing import element, elements, offset_refusal, power_of_two
+from tilecast.kernels.conv.addressing import (
+    element,
+    elements,
+    offset_refusal,
+    power_of_two,
+    suits_tensor_cores,
+)
 from tilecast.kernels.conv.direct_plan import DirectPlan, direct_launches
 from tilecast.kernels.conv.family import BestGemms, Configs, Passes, Stream, TritonConvFamily
 from tilecast.kernels.conv.problem import Conv
@@ -39,8 +45,6 @@ _WEIGHT_TILES = {
 }
 # With more channels than this to sum over, tensor cores win, so only one tile is offered.
 _THIN = 16
-# They win by far with more than this many on both sides, unless the launch takes most of the time.
-_WIDE, _MANY_FLOPS = 32, 2**27
 # For backward-weights: the blocks to aim for on each compute unit, and the fewest steps in a split.
 _FILLS = (3, 8)
 _LEAST_STEPS_PER_SPLIT = 4
@@ -88,8 +92,7 @@ class Direct(TritonConvFamily):
         return workspace_shortfall(int(plan.workspace_bytes(1)), MAX_WORKSPACE_BYTES)
 
     def is_long_shot(self, problem: Conv, hardware: Hardware) -> bool:
-        is_wide = min(problem.c, problem.k) > _WIDE * problem.groups
-        return is_wide and problem.dtype != "fp32" and problem.flops >= _MANY_FLOPS
+        return suits_tensor_cores(problem)
 
     def space(self, problem: Conv, hardware: Hardware, best_gemms: BestGemms) -> Configs:
         plan = DirectPlan(problem)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -28,8 +29,8 @@ class Product(NamedTuple):
     """A launch that works like a tiled GEMM, so that the GEMM model predicts its time."""
 
     gemm: Gemm
-    # One for each config. Their fields are plain numbers.
-    tilings: list[Tiling]
+    # Each config's `Tiling`, `packed`.
+    tilings: list[bytes]
     # How many times it is made, such as once for each chunk of the batch.
     repeats: int = 1
     # Whether it writes fp32 for a later pass to add up, whatever the GEMM's dtype.
@@ -68,6 +69,11 @@ class Stream(NamedTuple):
 
 Pass = Product | Stream
 Passes = Iterable[list[Pass]]
+
+
+def packed(numbers: Sequence[Column]) -> bytes:
+    """One config's numbers in float32. A lookup gathers these far faster than tuples or arrays."""
+    return struct.pack(f"{len(numbers)}f", *numbers)
 
 
 def one_by_one(tiling: Tiling) -> list[Tiling]:

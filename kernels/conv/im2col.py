@@ -15,7 +15,15 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 from tilecast.hardware_models.hardware import Hardware
-from tilecast.kernels.conv.addressing import element, patch_depth, rounded_up, vector_length
+from tilecast.kernels.conv.addressing import (
+    element,
+    is_strided,
+    loads_widely,
+    patch_depth,
+    rounded_up,
+    suits_tensor_cores,
+    vector_length,
+)
 from tilecast.kernels.conv.family import Configs, Passes, Stream
 from tilecast.kernels.conv.inner_gemm import (
     ROOM_BYTES,
@@ -41,6 +49,7 @@ _PRODUCTS: dict[tuple[str, str], tuple[str, str, Sequence[str]]] = {
 # The elements of a tile. Large, so that each division serves many of them.
 _COPIED_TILE, _SUMMED_TILE = 4096, 2048
 _FILTER_BLOCK = 1024
+_MANY_FILTERS = 256
 # The sum of the filters' copies is narrow and deep, because there are few filters and many copies.
 _SUM_BLOCK, _COPIES_AT_ONCE = 128, 16
 _GEOMETRY = ("taps", "stride", "pad", "gap")
@@ -146,6 +155,12 @@ class Im2col(TritonGemmBasedConv):
     own_version = "19502c913b89"
     offered = 12
     room_bytes = ROOM_BYTES
+
+    def is_long_shot(self, problem: Conv, hardware: Hardware) -> bool:
+        # Adding up overlapping patches is slow, and copying them pays only for many filters.
+        is_slow = problem.direction == BACKWARD_DATA or problem.k < _MANY_FILTERS
+        is_copied = problem.filter != (1, 1) and not is_strided(problem)
+        return is_slow and is_copied and loads_widely(problem) and suits_tensor_cores(problem)
 
     def staging(self, problem: Conv) -> Lowering:
         return lowered(problem, self.room_bytes)

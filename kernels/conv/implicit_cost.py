@@ -13,7 +13,7 @@ from tilecast.kernels.conv.addressing import (
     element,
     vector,
 )
-from tilecast.kernels.conv.family import Stream, one_by_one
+from tilecast.kernels.conv.family import Stream, one_by_one, packed
 from tilecast.kernels.conv.implicit_plan import (
     ImplicitPlan,
     Loop,
@@ -103,7 +103,7 @@ class Tilings:
         self.loop, self.hardware, self._constants = loop, hardware, constants
         # By shape: without split-K, and with it. Only `split_k` itself tells more splits apart.
         self._known: dict[Row, tuple[Tiling, Tiling]] = {}
-        self.of = lru_cache(maxsize=4096)(self._of)
+        self.packed = lru_cache(maxsize=4096)(lambda config: packed(self.of(config)))
 
     def add(self, shapes: Iterable[Row]) -> None:
         """Works out many shapes at once, which takes no longer than one."""
@@ -115,7 +115,7 @@ class Tilings:
             )
             self._known.update(zip(new, zip(each[::2], each[1::2], strict=True), strict=True))
 
-    def _of(self, config: Row) -> Tiling:
+    def of(self, config: Row) -> Tiling:
         shape, splits = config[: len(SHAPE)], config[len(SHAPE)]
         if shape not in self._known:
             self.add([shape])

@@ -101,7 +101,7 @@ class ImplicitGemm(TritonConvFamily):
             if plan.reorders and splits == 1:
                 moved = plan.partial_size * (PARTIAL_SUM_BYTES + element(problem).itemsize)
                 streams.append(Stream(moved, moved))
-            tilings = list(map(tilings_of(plan.loop, hardware, CONSTANTS).of, alike))
+            tilings = list(map(tilings_of(plan.loop, hardware, CONSTANTS).packed, alike))
             padding = plan.channels / in_place.channels
             yield [*streams, Product(gemm, tilings, 1, False, True, *distinct, padding)]
 

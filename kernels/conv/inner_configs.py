@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
-from tilecast.kernels.conv.family import Configs, one_by_one
+from tilecast.kernels.conv.family import Configs, one_by_one, packed
 from tilecast.kernels.family import Config
 from tilecast.kernels.gemm.catalogue import FAMILIES, candidates_for
 from tilecast.kernels.gemm.family import TiledFamily, tiling_of
@@ -18,6 +19,9 @@ from tilecast.kernels.gemm.problem import Variant
 from tilecast.kernels.gemm.specialised import TritonSpecialised
 from tilecast.kernels.tiling import Column, Tiling
 
+# Those of the `joint_knobs`.
+Values = tuple[Any, ...]
+_IDENTITY = attrgetter("family.name", "values")
 _BY_NAME = {each.name: each for each in FAMILIES}
 
 
@@ -43,45 +47,50 @@ def gemm_named_by(config: Config) -> Candidate:
     return Candidate(family, tuple(int(config[knob]) for knob in family.knobs))
 
 
-class InnerConfig(NamedTuple):
-    # Of the `joint_knobs`.
-    values: tuple[Any, ...]
-    tiling: Tiling
-    # Its workspace: so many bytes, and so many split-K partials.
-    scratch_bytes: Column
-    partials: Column
-    # Why it cannot leave its sums in fp32, if it cannot.
-    fp32_refusal: str | None
-
-
 class InnerConfigs:
-    """One variant's GEMM candidates. Its whole catalogue takes little longer than one of them."""
+    """One variant's GEMM candidates. Its whole catalogue takes little longer than one of them.
+
+    A lookup maps many candidates through these dictionaries, which runs no Python for each.
+    """
 
     def __init__(self, hardware: Hardware, variant: Variant) -> None:
         self._hardware, self._variant = hardware, variant
         self._knobs = dict.fromkeys(joint_knobs(gemm_families(hardware.is_cpu)), 0)
-        self._known: dict[tuple[str, tuple[Any, ...]], InnerConfig] = {}
-        self._tilings: dict[tuple[Any, ...], Tiling] = {}
+        self._values: dict[tuple[str, Values], Values] = {}
+        self._tilings: dict[Values, bytes] = {}
+        # A config's workspace: so many bytes, and so many split-K partials.
+        self.needs: dict[Values, tuple[Column, Column]] = {}
+        # Why a config cannot leave its sums in fp32, if it cannot.
+        self.fp32_refusals: dict[Values, str] = {}
         self._add(candidates_for(hardware, variant))
+        self.most_needs = tuple(map(max, zip(*self.needs.values(), strict=True)))
 
-    def of(self, gemm: Candidate) -> InnerConfig:
-        return self._known.get((gemm.family.name, gemm.values)) or self._add([gemm])[0]
+    def named(self, gemms: Iterable[Candidate]) -> Iterator[Values]:
+        """The configs that name these candidates of the catalogue."""
+        return map(self._values.__getitem__, map(_IDENTITY, gemms))
 
-    def tilings(self, configs: Configs) -> list[Tiling]:
-        return [self._tilings.get(values) or self._unlisted(values) for values in configs]
+    def fp32_refusal(self, gemm: Candidate) -> str | None:
+        if _IDENTITY(gemm) not in self._values:
+            self._add([gemm])
+        return self.fp32_refusals.get(self._values[_IDENTITY(gemm)])
 
-    def _unlisted(self, values: tuple[Any, ...]) -> Tiling:
-        return self.of(gemm_named_by(dict(zip(self._knobs, values, strict=True)))).tiling
+    def tilings(self, configs: Configs) -> list[bytes]:
+        """Each config's `Tiling`, `packed`. A stored winner need not be in the catalogue."""
+        try:
+            return list(map(self._tilings.__getitem__, configs))
+        except KeyError:
+            gemms = [gemm_named_by(dict(zip(self._knobs, each, strict=True))) for each in configs]
+            self._add(gemms)
+            return [self._tilings[values] for values in self.named(gemms)]
 
-    def _add(self, gemms: Sequence[Candidate]) -> list[InnerConfig]:
-        added, tilings = [], one_by_one(tiling_of(gemms, self._hardware, self._variant))
+    def _add(self, gemms: Sequence[Candidate]) -> None:
+        tilings = one_by_one(tiling_of(gemms, self._hardware, self._variant))
         for gemm, t in zip(gemms, tilings, strict=True):
             values = tuple((self._knobs | gemm.config | {"gemm": gemm.kernel}).values())
-            refusal = _fp32_refusal(gemm, t, self._hardware)
-            inner = InnerConfig(values, t, t.scratch_bytes, t.split_k * (t.split_k > 1), refusal)
-            self._known[gemm.kernel, gemm.values], self._tilings[values] = inner, t
-            added.append(inner)
-        return added
+            if refusal := _fp32_refusal(gemm, t, self._hardware):
+                self.fp32_refusals[values] = refusal
+            self.needs[values] = t.scratch_bytes, t.split_k * (t.split_k > 1)
+            self._tilings[values], self._values[_IDENTITY(gemm)] = packed(t), values
 
 
 inner_configs = lru_cache(maxsize=64)(InnerConfigs)

@@ -10,6 +10,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import filterfalse, islice
 from typing import TypeVar
 
 from tilecast.hardware_models.errors import InvalidInputError
@@ -32,7 +33,7 @@ from tilecast.kernels.gemm.triton_base import TritonGemmFamily
 from tilecast.kernels.launch import Argument, Launch, Region, Tiles
 from tilecast.kernels.tiling import (
     MAX_WORKSPACE_BYTES,
-    partial_sum_bytes,
+    PARTIAL_SUM_BYTES,
     workspace_shortfall,
 )
 
@@ -143,7 +144,7 @@ class GemmBasedConv(ConvFamily):
         if reason := inner.why_not(staging.gemm, hardware):
             return f"its GEMM, {staging.gemm}: {reason}"
         gemms = inner_configs(hardware, staging.variant)
-        if staging.keeps_fp32 and (reason := gemms.of(inner).fp32_refusal):
+        if staging.keeps_fp32 and (reason := gemms.fp32_refusal(inner)):
             return reason
         return workspace_shortfall(self.workspace_bytes(config, problem), MAX_WORKSPACE_BYTES)
 
@@ -153,20 +154,18 @@ class GemmBasedConv(ConvFamily):
 
     def space(self, problem: Conv, hardware: Hardware, best_gemms: BestGemms) -> Configs:
         staging = self.staging(problem)
-        gemm, room = staging.gemm, MAX_WORKSPACE_BYTES - staging.size_bytes
-        gemms, partial_bytes = (
-            inner_configs(hardware, staging.variant),
-            partial_sum_bytes(2, gemm) // 2,
-        )
-        keeps_fp32 = staging.keeps_fp32
+        gemm, gemms = staging.gemm, inner_configs(hardware, staging.variant)
+        room, needs = MAX_WORKSPACE_BYTES - staging.size_bytes, gemms.needs
+        partial_bytes = PARTIAL_SUM_BYTES * gemm.batch * gemm.m * gemm.n
         # Many of the fastest cannot keep their sums in fp32.
-        for count in _LONGER_LISTS if keeps_fp32 else (self.offered, *_LONGER_LISTS):
-            found = []
-            for values, _, scratch, partials, refusal in map(gemms.of, best_gemms(gemm, count)):
-                if not (keeps_fp32 and refusal) and scratch + partials * partial_bytes <= room:
-                    found.append(values)
-                    if len(found) == self.offered:
-                        return found
+        for count in _LONGER_LISTS if staging.keeps_fp32 else (self.offered, *_LONGER_LISTS):
+            usable = gemms.named(best_gemms(gemm, count))
+            if staging.keeps_fp32:
+                usable = filterfalse(gemms.fp32_refusals.__contains__, usable)
+            if gemms.most_needs[0] + gemms.most_needs[1] * partial_bytes > room:
+                usable = (e for e in usable if (n := needs[e])[0] + n[1] * partial_bytes <= room)
+            if len(found := list(islice(usable, self.offered))) == self.offered:
+                break
         return found
 
     def product(

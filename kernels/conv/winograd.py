@@ -13,7 +13,13 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 
 from tilecast.hardware_models.hardware import Hardware
-from tilecast.kernels.conv.addressing import element, rounded_up, vector_length
+from tilecast.kernels.conv.addressing import (
+    element,
+    loads_widely,
+    rounded_up,
+    suits_tensor_cores,
+    vector_length,
+)
 from tilecast.kernels.conv.family import Configs, Passes, Stream
 from tilecast.kernels.conv.inner_gemm import (
     ROOM_BYTES,
@@ -31,6 +37,7 @@ _PLACES, _TAPS = 16, 9
 _THREADS = 128
 # For each channel of a tile, or of a filter: the transform, conversions and addresses.
 _FLOPS = 96
+_PAYING_CHANNELS = 96
 _GEMM_LAYOUTS = {
     ("NHWC", FORWARD): "NT",
     ("NHWC", BACKWARD_DATA): "NN",
@@ -64,6 +71,11 @@ class Winograd(TritonGemmBasedConv):
         if problem.direction == self.direction and problem.is_plain and not is_suited:
             return "takes only 3x3 filters with a stride and a dilation of 1"
         return super().refusal(problem, hardware)
+
+    def is_long_shot(self, problem: Conv, hardware: Hardware) -> bool:
+        # The transforms grow with the sum of the channels, and the saving with their product.
+        is_slow = problem.c * problem.k < _PAYING_CHANNELS * (problem.c + problem.k)
+        return is_slow and loads_widely(problem) and suits_tensor_cores(problem)
 
     def staging(self, problem: Conv) -> WinogradPlan:
         return _plan_that_fits(problem, self.room_bytes)

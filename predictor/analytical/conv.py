@@ -22,7 +22,7 @@ from tilecast.kernels.gemm.problem import VECTOR_BYTES, Gemm
 from tilecast.kernels.tiling import PARTIAL_SUM_BYTES, Column, Tiling
 from tilecast.predictor.analytical import gemm as analytical
 from tilecast.predictor.network import Floats
-from tilecast.predictor.program import Program, columns_of
+from tilecast.predictor.program import Program
 
 # Families, each with some of its configs.
 Offers = Sequence[tuple[Family, Configs]]
@@ -129,7 +129,7 @@ class ConvCosts:
         dtype = last.gemm.dtype
         own = analytical.whole_sizes(last.gemm, DTYPES[dtype].itemsize) + last[2:]
         program = self._program(len(passes) - 1, dtype)
-        return program.run(sum(passes[:-1], ()) + own, None, columns_of(last.tilings))
+        return program.run(sum(passes[:-1], ()) + own, None, None, last.tilings)
 
     def _recorded(self, streams: int, dtype: str | None) -> Program:
         """The cost of so many streams, and of a product if there is a `dtype`."""

@@ -52,6 +52,8 @@ from tilecast.predictor.selection import FIRST_PICKS, Answers, behind
 _CACHED_PROBLEMS, _CACHED_CONFIGS = 256, 4096
 # The analytical model's error on convolutions over that on GEMMs, measured on an H100.
 _WIDENING = 1.55
+# The first picks are among so many that one network of the ensemble puts first.
+_FINALISTS = 12
 _CANDIDATE = attrgetter("candidate")
 
 
@@ -60,11 +62,11 @@ class _Predictor:
 
     def __init__(self, hardware: Hardware, networks: Sequence[Network]) -> None:
         self.costs, self._hardware = costs_on(hardware), hardware
-        self._corrections = Corrections.trimmed(networks, INPUTS, _uncertainty(hardware))
+        self.corrections = Corrections.trimmed(networks, INPUTS, _uncertainty(hardware))
         self._described: dict[str, Callable[[tuple[Any, ...]], tuple[Any, ...]]] = {}
 
-    def estimates(self, problem: Conv, offers: Offers, table: Floats) -> tuple[Floats, Any]:
-        """The corrected times and their uncertainties, and the candidates, given their costs."""
+    def inputs(self, problem: Conv, offers: Offers, table: Floats) -> tuple[Floats, Any]:
+        """What the corrections take, and the candidates, given their costs."""
         described: list[tuple[Any, ...]] = []
         for family, configs in offers:
             if (describe := self._described.get(family.name)) is None:
@@ -72,21 +74,20 @@ class _Predictor:
                 self._described[family.name] = describe
             described += map(describe, configs)
         candidates, numbers = zip(*described, strict=True)
-        given = np.concatenate((table, columns_of(list(numbers))))
-        inputs = self._inputs.run(of_problem(problem, self._hardware), None, given)
-        return self._corrections.apply(inputs, None), candidates
+        sizes = of_problem(problem, self._hardware)
+        return self._inputs.run(sizes, None, table, list(numbers)), candidates
 
     @cached_property
     def _inputs(self) -> Program:
         def model(*given: Column) -> list[Column]:
             cost = ConvCost.of(given[PROBLEM_NUMBERS:-CANDIDATE_NUMBERS])
             features = conv_features(given[:PROBLEM_NUMBERS], given[-CANDIDATE_NUMBERS:], cost)
-            return self._corrections.inputs(cost.total_us, features)
+            return self.corrections.inputs(cost.total_us, features)
 
         return Program(model, 1, PROBLEM_NUMBERS, len(ROWS) + CANDIDATE_NUMBERS)
 
 
-def _described(family: Family, values: tuple[Any, ...]) -> tuple[Candidate, tuple[float, ...]]:
+def _described(family: Family, values: tuple[Any, ...]) -> tuple[Candidate, bytes]:
     return (candidate := Candidate(family, values)), of_candidate(candidate)
 
 
@@ -118,7 +119,8 @@ class ConvRanker(ResidualRanker):
             offers = conv_offers(contending, problem, hardware, self._best_gemms)
             table = predictor.costs.table(problem, offers)
             if table.shape[1] >= FIRST_PICKS:
-                estimates, candidates = predictor.estimates(problem, offers, table)
+                inputs, candidates = predictor.inputs(problem, offers, table)
+                estimates = predictor.corrections.apply(inputs, None, _FINALISTS)
                 answers = Answers(candidates, table[-1].astype(np.int64).tolist())
                 return answers.top(problem, k, estimates, None)
         return super().rank(problem, k)
@@ -247,7 +249,11 @@ class ConvCostTable(CostTable):
         if not (self._predictor and candidates):
             return (np.zeros(len(candidates)),) * 3
         offers, last = offers_of(candidates), self._last_resort
-        unraised, uncertainties = self._predictor.estimates(problem, offers, self._table)[0]
+        inputs, apply = (
+            self._predictor.inputs(problem, offers, self._table)[0],
+            self._predictor.corrections.apply,
+        )
+        unraised, uncertainties = apply(inputs, None)
         unraised[last], uncertainties[last] = self._table[0, last], _uncertainty(hardware)
         contenders = np.flatnonzero(
             [
@@ -257,5 +263,7 @@ class ConvCostTable(CostTable):
         )
         if len(contenders) < FIRST_PICKS:
             return unraised, uncertainties, unraised
-        times = np.where(last | (unraised == 0), unraised, behind(unraised, contenders))
+        screened = apply(inputs.take(contenders, -1), None, _FINALISTS)[0]
+        raised = behind(unraised, contenders[np.isfinite(screened)])
+        times = np.where(last | (unraised == 0), unraised, raised)
         return times, uncertainties, unraised

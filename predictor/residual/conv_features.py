@@ -12,6 +12,7 @@ import numpy as np
 
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.conv.family import packed
 from tilecast.kernels.family import Family
 from tilecast.kernels.tiling import Column
 from tilecast.predictor.correction import Inputs
@@ -106,11 +107,11 @@ def of_problem(p: Conv, hardware: Hardware) -> tuple[int, ...]:
     )
 
 
-def of_candidate(candidate: Candidate) -> tuple[float, ...]:
+def of_candidate(candidate: Candidate) -> bytes:
     """One-hot flags for its algorithm and for the GEMM that it is built on, and then its knobs."""
     values = candidate.values
     kinds, knobs = _layout(candidate.family, *(each for each in values[:2] if type(each) is str))
-    return tuple(map(float, kinds + knobs((*values, 0))))
+    return packed(kinds + knobs((*values, 0)))
 
 
 @cache

@@ -6,6 +6,7 @@ import numpy as np
 
 from tilecast import Gemm, Selector
 from tilecast.kernels.family import Buffers
+from tilecast.kernels.tiling import Tiling
 
 
 @cache
@@ -32,7 +33,8 @@ def config_of(family, gemm, **knobs):
 
 def product(family, configs, problem, hardware):
     (passes,) = family.passes_of([tuple(each.values()) for each in configs], problem, hardware)
-    return passes[-1]
+    made = passes[-1]
+    return made._replace(tilings=[Tiling(*np.frombuffer(each, "f4")) for each in made.tilings])
 
 
 def usual_tolerance(problem, factor=1.0):
