@@ -196,7 +196,8 @@ INLINE void correct_many(const Corrections *all, const float *inputs, const int6
         for (int j = 0; j < s.own; j++) {
             const float *feature = inputs + (1 + s.shared + j) * width;
             memset(own[j], 0, sizeof own[j]);
-            for (int i = 0; i < size; i++) own[j][i] = feature[places ? place[i] : at + i];
+            if (!places) memcpy(own[j], feature + at, size * sizeof(float));
+            else for (int i = 0; i < size; i++) own[j][i] = feature[place[i]];
         }
         for (int i = 0; i < size; i++) exponents[i] = 0, uncertainties[i] = all->uncertainty;
         for (const Correction *c = all->each; c < all->each + all->count; c++) {

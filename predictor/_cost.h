@@ -59,8 +59,8 @@ typedef struct {
 
 #define C(name) chunk->column[name][i]
 
-/* A GPU's kernels are plain: they pad whole tiles, load while they multiply, and load for each tile.
- * This and the other flags below are constants, so that the compiler leaves out what has no effect. */
+/* A GPU's kernels are plain: they pad whole tiles, load while they multiply, and load for each
+ * tile. The loops below get such facts as constants, so the compiler drops what has no effect. */
 INLINE int is_plain(const Chunk *chunk, int i) {
     const int64_t block_k = C(BLOCK_K);
     return C(GRAIN_M) == C(BLOCK_M) && C(GRAIN_N) == C(BLOCK_N) && C(GRAIN_K) == C(BLOCK_K) &&

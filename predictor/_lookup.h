@@ -76,6 +76,7 @@ INLINE float time_past_shortlist(const Ranking *ranking, int32_t row) {
     return most(ranking->times[row] * ranking->scale, ranking->floor);
 }
 
+/* Copies the shortlist's columns into a chunk of their own. */
 INLINE void gather(const Candidates *all, const int32_t *rows, Chunk *restrict chunk) {
     for (int name = 0; name < COLUMNS; name += 4) {
         /* Compilers turn this second loop into shuffles. */
@@ -83,7 +84,8 @@ INLINE void gather(const Candidates *all, const int32_t *rows, Chunk *restrict c
         for (int i = 0; i < SHORTLIST; i++)
             memcpy(fours[i], all->by_row[rows[i]] + name, sizeof fours[i]);
         for (int i = 0; i < SHORTLIST; i++)
-            for (int j = 0; j < 4 && name + j < COLUMNS; j++) chunk->column[name + j][i] = fours[i][j];
+            for (int j = 0; j < 4 && name + j < COLUMNS; j++)
+                chunk->column[name + j][i] = fours[i][j];
     }
 }
 

@@ -154,7 +154,8 @@ static PyObject *program_run(ProgramObject *self, PyObject *const *given, Py_ssi
     if (PyErr_Occurred()) return NULL;
     Py_ssize_t width = rows.data ? rows.count : p->count;
     if (count == 4) {
-        if (!fits(PyList_Check(given[3]) && PyList_GET_SIZE(given[3]) && !rows.data && !p->columns) ||
+        if (!fits(PyList_Check(given[3]) && PyList_GET_SIZE(given[3])) ||
+            !fits(!rows.data && !p->columns) ||
             !(joined = with_packed(columns, given[3], p->given)))
             return NULL;
         width = PyList_GET_SIZE(given[3]), columns = (Array){joined, p->given * width};

@@ -49,6 +49,7 @@ _PRODUCTS: dict[tuple[str, str], tuple[str, str, Sequence[str]]] = {
 # The elements of a tile. Large, so that each division serves many of them.
 _COPIED_TILE, _SUMMED_TILE = 4096, 2048
 _FILTER_BLOCK = 1024
+# From this many on, copying the patches can pay.
 _MANY_FILTERS = 256
 # The sum of the filters' copies is narrow and deep, because there are few filters and many copies.
 _SUM_BLOCK, _COPIES_AT_ONCE = 128, 16

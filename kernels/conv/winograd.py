@@ -37,6 +37,7 @@ _PLACES, _TAPS = 16, 9
 _THREADS = 128
 # For each channel of a tile, or of a filter: the transform, conversions and addresses.
 _FLOPS = 96
+# Where channels times filters, over their sum, is less than this, it seldom beats implicit GEMM.
 _PAYING_CHANNELS = 96
 _GEMM_LAYOUTS = {
     ("NHWC", FORWARD): "NT",

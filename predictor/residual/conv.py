@@ -92,6 +92,7 @@ def _described(family: Family, values: tuple[Any, ...]) -> tuple[Candidate, byte
 
 
 def _contends(family: Any, problem: Conv, hardware: Hardware) -> bool:
+    """Whether the family's candidates may be among the first picks."""
     return not (family.last_resort or family.is_long_shot(problem, hardware))
 
 
@@ -249,18 +250,12 @@ class ConvCostTable(CostTable):
         if not (self._predictor and candidates):
             return (np.zeros(len(candidates)),) * 3
         offers, last = offers_of(candidates), self._last_resort
-        inputs, apply = (
-            self._predictor.inputs(problem, offers, self._table)[0],
-            self._predictor.corrections.apply,
-        )
+        inputs = self._predictor.inputs(problem, offers, self._table)[0]
+        apply = self._predictor.corrections.apply
         unraised, uncertainties = apply(inputs, None)
         unraised[last], uncertainties[last] = self._table[0, last], _uncertainty(hardware)
-        contenders = np.flatnonzero(
-            [
-                us > 0 and _contends(each.family, problem, hardware)
-                for each, us in zip(candidates, unraised, strict=True)
-            ]
-        )
+        contends = [_contends(each.family, problem, hardware) for each in candidates]
+        contenders = np.flatnonzero((unraised > 0) & contends)
         if len(contenders) < FIRST_PICKS:
             return unraised, uncertainties, unraised
         screened = apply(inputs.take(contenders, -1), None, _FINALISTS)[0]

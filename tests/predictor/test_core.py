@@ -1,14 +1,18 @@
 """The C core's general parts, against numpy and against values that are worked out by hand."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from tests.logic import document, solution, write
-from tilecast import Gemm, GroupedGemm, Selector, load_library
+from tilecast import Conv, Gemm, GroupedGemm, Selector, covering_problems, load_library, load_model
+from tilecast.kernels.conv.catalogue import Direct, Fft, Im2col, Winograd
+from tilecast.kernels.conv.family import packed
 from tilecast.kernels.grouped.routing import Routing, expected_load
 from tilecast.predictor import selection
+from tilecast.predictor.analytical.conv import ConvCosts
 from tilecast.predictor.correction import Corrections, Inputs, rough_log2
 from tilecast.predictor.network import Network, Uncertainty
 from tilecast.predictor.program import Program, log2, stacked
@@ -50,6 +54,23 @@ def test_candidates_that_are_alike_each_get_their_result(either):
     program = Program(lambda m: [m + tile, m * tile], 150, 1)
     assert program.run((3,), None, None).tolist() == [(3 + tile).tolist(), (3 * tile).tolist()]
     assert program.run((3,), np.array([149, 5]), None).tolist() == [[7, 5], [12, 6]]
+
+
+def test_a_program_with_no_columns_serves_any_number_of_packed_candidates(either):
+    program = Program(lambda m, first, second, third: [m * first + second, third], 1, 1, 3)
+    for count in (1, 33, 70):
+        given = np.arange(3 * count, dtype=np.float32).reshape(3, count)
+        expected = [(2 * given[0] + given[1]).tolist(), given[2].tolist()]
+        assert program.run((2,), None, None, list(map(packed, given.T))).tolist() == expected
+        assert (
+            program.run((2,), None, given[:1], list(map(packed, given[1:].T))).tolist() == expected
+        )
+
+
+def test_the_core_refuses_a_packed_candidate_of_another_length():
+    program = Program(lambda m, first, second: [m * first + second], 1, 1, 2)
+    with pytest.raises(ValueError, match="do not fit"):
+        program.run((1,), None, None, [packed((1, 2)), packed((1,))])
 
 
 def test_a_model_that_branches_on_a_size_is_refused():
@@ -94,14 +115,23 @@ def test_a_correction_of_any_widths_is_its_networks(hidden, monkeypatch):
     inputs = Inputs((0, 6), (1, 3, 4), (2, 5), floats(1, 0, 0, 0, 0, 0, 1))
     times, rows = rng.uniform(1, 9, count).astype(np.float32), rng.permutation(count)
 
-    def applied():
+    def applied(*finalists):
         corrections = Corrections.trimmed(networks, inputs, 0.3, features[[2, 5]].T)
-        return corrections.apply(np.array(corrections.inputs(times, features[:, rows])), rows)
+        given = np.array(corrections.inputs(times, features[:, rows]))
+        return corrections.apply(given, rows, *finalists)
 
     found = applied()
     assert np.allclose(found, corrected(times, 0.3, networks, features.T[rows], inputs.reach), 1e-4)
+    # The finalists are the first members' best, and get the whole correction.
+    firsts = [
+        n._replace(weights=[w[:1] for w in n[0]], biases=[b[:1] for b in n[1]]) for n in networks
+    ]
+    best = corrected(times, 0.3, firsts, features.T[rows], inputs.reach)[0].argsort()[:6]
+    screened = np.full_like(found, np.inf)
+    screened[:, best] = found[:, best]
+    assert np.array_equal(screened, applied(6)) and np.array_equal(found, applied(99))
     monkeypatch.setattr(selection, "core", None)
-    assert np.array_equal(found, applied())
+    assert np.array_equal(found, applied()) and np.array_equal(screened, applied(6))
 
 
 def test_the_logarithm_is_exact_at_powers_of_two():
@@ -172,3 +202,54 @@ def test_a_grouped_lookup_is_the_start_of_its_whole_order_and_agrees_with_numpy(
     assert [each[:5] for each in compiled] == Selector("h100").find_top_solutions_many(problems)
     monkeypatch.setattr(selection, "core", None)
     assert [each[:5] for each in compiled] == Selector("h100").find_top_solutions_many(problems)
+
+
+@pytest.mark.parametrize("count", [1, 7, 9, 13, 33])
+def test_a_short_gemm_lookup_is_the_start_of_a_long_one_and_agrees_with_numpy(count, monkeypatch):
+    problems = [Gemm(m, 3072, 768, "bf16") for m in (1, 200, 10**6)]
+    candidates = [each.candidate for each in Selector("h200").find_all_solutions(problems[1])]
+
+    def answers(k):
+        return Selector("h200", candidates=candidates[:count]).find_top_solutions_many(problems, k)
+
+    whole = answers(40)
+    assert answers(8) == [each[:8] for each in whole]
+    monkeypatch.setattr(selection, "core", None)
+    assert answers(40) == whole
+
+
+def test_a_model_may_have_four_ensembles_of_eight_for_a_kind(tmp_path):
+    shipped, problem = Selector("h100").model, Gemm(300, 4096, 1024, "bf16")
+    network = next(each for each in shipped.networks if each.kind == "16-bit").scaled(1 / 4)
+    first = [
+        tuple(layer[[0] * members] for layer in part) for members in (1, 8) for part in network[:2]
+    ]
+    times = []
+    for weights, biases in (first[:2], first[2:]):
+        networks = (network._replace(weights=weights, biases=biases),) * 4
+        replace(shipped, networks=networks).save(path := tmp_path / f"{len(times)}.npz")
+        top = Selector("h100", model=load_model(path)).find_top_solutions(problem)
+        times.append([each.predicted_us for each in top])
+    assert times[1] == pytest.approx(times[0], rel=1e-5)
+
+
+def test_a_convolution_s_lookup_is_the_start_of_its_whole_order_and_agrees_with_numpy(monkeypatch):
+    problems = covering_problems("h100", 30, dtypes=["fp16"], layouts=["NHWC", "NCHW"], seed=3)
+    selector = Selector("h100")
+    firsts = [each[:8] for each in map(selector.find_all_solutions, problems)]
+    assert firsts == selector.find_top_solutions_many(problems, 8)
+    monkeypatch.setattr(selection, "core", None)
+    monkeypatch.setattr("tilecast.predictor.residual.conv.costs_on", ConvCosts)
+    assert firsts[:4] == Selector("h100").find_top_solutions_many(problems[:4], 8)
+
+
+def test_a_convolution_s_long_shots_are_listed_only_for_a_longer_answer(monkeypatch):
+    problem = Conv(64, 64, 56, 64, 3, padding=1, dtype="fp16", layout="NHWC")
+    every = [
+        each.candidate.family.algorithm for each in Selector("h100").find_all_solutions(problem)
+    ]
+    assert set(every[:8]) == {"implicit_gemm"}
+    assert set(every[8:]) >= {"gemm", "winograd", "fft", "direct"}
+    for family in (Im2col, Winograd, Fft, Direct):
+        monkeypatch.setattr(family, "space", lambda *_: pytest.fail("it was listed"))
+    assert len(Selector("h100").find_top_solutions(problem, 8)) == 8
