@@ -21,7 +21,7 @@ _MOST_ELEMENTS = 2**31 - 2**20
 _MOST_COORDINATE = 2**28
 # They also multiply two numbers below the stride.
 _MOST_STRIDE = 2**15
-_FEW_CHANNELS, _MANY_FLOPS = 32, 2**27
+_FEW_CHANNELS, _MANY_FLOPS = 32, 2**33
 _SUM_TILE = 1024
 # From this many partials on, a block's threads also divide the partials among them. Otherwise too
 # few threads would have work.
@@ -58,10 +58,10 @@ def is_strided(problem: Conv) -> bool:
     return problem.stride != (1, 1)
 
 
-def suits_tensor_cores(problem: Conv) -> bool:
-    """Whether they take most of the time: the layer is 16-bit, and neither thin nor tiny."""
+def suits_tensor_cores(problem: Conv, least_flops: int = _MANY_FLOPS) -> bool:
+    """Whether they take most of the time: the layer is 16-bit, and neither thin nor small."""
     is_wide = min(problem.c, problem.k) > _FEW_CHANNELS * problem.groups
-    return is_wide and problem.dtype != "fp32" and problem.flops >= _MANY_FLOPS
+    return is_wide and problem.dtype != "fp32" and problem.flops >= least_flops
 
 
 def loads_widely(problem: Conv) -> bool:

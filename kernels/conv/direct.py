@@ -45,6 +45,8 @@ _WEIGHT_TILES = {
 }
 # With more channels than this to sum over, tensor cores win, so only one tile is offered.
 _THIN = 16
+# Plain FMAs take about as long for this much work as a launch does.
+_FLOPS_OF_A_LAUNCH = 2**27
 # For backward-weights: the blocks to aim for on each compute unit, and the fewest steps in a split.
 _FILLS = (3, 8)
 _LEAST_STEPS_PER_SPLIT = 4
@@ -92,7 +94,7 @@ class Direct(TritonConvFamily):
         return workspace_shortfall(int(plan.workspace_bytes(1)), MAX_WORKSPACE_BYTES)
 
     def is_long_shot(self, problem: Conv, hardware: Hardware) -> bool:
-        return suits_tensor_cores(problem)
+        return suits_tensor_cores(problem, _FLOPS_OF_A_LAUNCH)
 
     def space(self, problem: Conv, hardware: Hardware, best_gemms: BestGemms) -> Configs:
         plan = DirectPlan(problem)
