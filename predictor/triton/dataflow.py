@@ -58,6 +58,18 @@ def is_loaded(value: Value) -> bool:
     return bool(source and source.name.endswith("load"))
 
 
+@lru_cache(maxsize=4096)
+def is_selected(tile: Value) -> bool:
+    """Whether a `where` lies between the tile and the loads that it is computed from."""
+    found = [tile]
+    for source in (each.source for each in found):
+        if source and source.name == "select":
+            return True
+        if source and not source.name.endswith("load"):
+            found += (v for v in source.operands if not v.type.is_index and v not in found)
+    return False
+
+
 def factors(dot: Operation) -> tuple[Value, Value]:
     is_scaled = dot.name == "dot_scaled" and "scale" in dot.text.split(",")[0]
     return dot.operands[0], dot.operands[2 if is_scaled else 1]

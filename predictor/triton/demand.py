@@ -30,6 +30,8 @@ from tilecast.predictor.triton.work import Access, Dot, Reduction, Section, Work
 
 # Memory moves in sectors, and the first cache looks up one line at a time.
 _SECTOR, _LINE = 32, 128
+# Shared memory serves this many words at once, if each lies in another bank.
+_BANKS = 32
 
 
 class Demand(NamedTuple):
@@ -229,7 +231,7 @@ class _Tally:
             )
         counts["group_dots" if is_grouped else "warp_dots"] += times
         # A factor that is computed is first written there. Loads are counted by their lines.
-        staged = staged_factors(self._module, dot.operation)
+        staged = staged_factors(self._module, self._section, dot.operation)
         computed = sum(origin(each).type.size for each in staged if not is_loaded(each))
         counts["shared_traffic"] += (read * dot.k + computed) * width * times
         if computed or stages_of(self._section, self._options) < 2:
@@ -239,13 +241,23 @@ class _Tally:
         """Threads lie along the last axis first, so other axes are reduced across warps sooner."""
         tile, lanes = reduction.tile, self._hardware.limits.warp_size
         length, inner = tile.shape[reduction.axis], math.prod(tile.shape[reduction.axis + 1 :])
-        each = min(max(tile.size / self._threads, 1), 4)
+        has_dots = bool(product_layouts(self._module))
+        alike = (each for each in self._section.accesses if each.tile.shape == tile.shape)
+        neighbours = max((8 * each.thread_bytes / each.tile.bits for each in alike), default=4)
+        each = min(max(tile.size / self._threads, 1), neighbours)
         inside, through = max(inner / each, 1), max(inner * length / each, 1)
         in_warp = max(min(through, lanes) / min(inside, lanes), 1)
         warps = max(min(through, self._threads) / min(inside, self._threads) / in_warp, 1)
-        if product_layouts(self._module) and len(tile.shape) > 1 and inner == 1:
+        if has_dots and len(tile.shape) > 1 and inner == 1:
             in_warp, warps = 4, max(self._options.warps * 16 * length / tile.size, 1)
         results = max(tile.size / length * in_warp * warps / self._threads, 1)
         steps = math.log2(in_warp * warps) * (2 if reduction.is_scan else 1)
         self.counts["shuffles"] += reduction.times * results * steps
-        self.counts["barriers"] += reduction.times * 2 * (warps > 1)
+        if warps == 1:
+            return
+        self.counts["barriers"] += reduction.times * 2
+        # Warps swap their sums through shared memory, where those of one column lie together. So
+        # neighbouring threads are far apart there, and meet in the same banks.
+        apart = 1 if has_dots or inner == 1 or reduction.is_scan else min(each * warps, _BANKS)
+        words = reduction.times * 2 * results * self._threads * max(apart / in_warp, 1)
+        self.counts["shared_traffic"] += 4 * words

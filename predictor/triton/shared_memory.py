@@ -8,6 +8,7 @@ from tilecast.hardware_models.hardware import Hardware
 from tilecast.predictor.triton.dataflow import (
     factors,
     is_loaded,
+    is_selected,
     origin,
     places,
     product_layouts,
@@ -36,13 +37,13 @@ def shared_bytes(module: Module, work: Work, options: Options, hardware: Hardwar
         origin(tile): (0, end)
         for dot in work.sections[0].dots
         if dot.operation in grouped and starts_loop(dot.operation)
-        for tile in staged_factors(module, dot.operation)
+        for tile in staged_factors(module, work.sections[0], dot.operation)
     }
     for section in work.sections:
         buffers = _buffers(section, grouped, options, hardware)
         spans = dict(opening) if section.loop else {}
         for dot in (each.operation for each in section.dots):
-            for tile in map(origin, staged_factors(module, dot)):
+            for tile in map(origin, staged_factors(module, section, dot)):
                 if tile.source in buffers:
                     continue
                 made = place[tile.source] if tile.source else place[dot]
@@ -61,10 +62,14 @@ def shared_bytes(module: Module, work: Work, options: Options, hardware: Hardwar
     return peak
 
 
-def staged_factors(module: Module, dot: Operation) -> Iterator[Value]:
-    """Yields the factors that pass through shared memory. Another product's sums can be first."""
+def staged_factors(module: Module, section: Section, dot: Operation) -> Iterator[Value]:
+    """Yields the factors that pass through shared memory.
+
+    The first stays in registers if it is another product's sums, or if a loop computes it plainly.
+    """
     first, second = factors(dot)
-    if is_loaded(first) or first not in product_layouts(module):
+    stays = first in product_layouts(module) or (section.loop and not is_selected(first))
+    if is_loaded(first) or not stays:
         yield first
     yield second
 

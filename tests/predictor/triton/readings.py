@@ -70,6 +70,36 @@ def sums(x, out, lengths, step, live, how: tl.constexpr):
     tl.store(out + row, tl.sum(total))
 
 
+@triton.jit
+def shaped(a, b, c, n, how: tl.constexpr):
+    """Multiplies tiles of 64 by 64, in ways that the compiler treats differently."""
+    at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    total = tl.zeros((64, 64), tl.float32)
+    for trip in range(n):
+        first, second = tl.load(a + trip * 4096 + at), tl.load(b + trip * 4096 + at)
+        if how == "computed factor":
+            first = tl.exp(first.to(tl.float32)).to(first.dtype)
+        if how != "in a branch" or trip != 3:
+            total = tl.dot(first, second, total)
+    tl.store(c + at, total)
+
+
+@triton.jit
+def streams(x, y, n, how: tl.constexpr):
+    rows = tl.program_id(0) * 8 + tl.arange(0, 8)[:, None]
+    at = rows * 256 + tl.arange(0, 256)[None, :]
+    tile = tl.load(x + at, at < n)
+    if how == "sum of each row":
+        tile += tl.sum(tile, 1, keep_dims=True)
+    elif how == "sum of each column":
+        tile += tl.sum(tile, 0, keep_dims=True)
+    elif how == "two loads":
+        tile += tl.load(x + n + at)
+    tl.store(y + at, tile, at < n)
+    if how == "load after a store":
+        tl.store(y + n + at, tl.load(x + n + at))
+
+
 @triton.jit(noinline=True)
 def clear(pointer):
     tl.store(pointer, 0.0)
@@ -166,13 +196,26 @@ def summed(how, step=1, live=8, may_read=True):
     return LaunchReader(sums, H100, may_read).demand(arguments, (8,))._asdict()
 
 
-def compiled_shared_bytes():
-    signature = dict(
-        zip(matmul.arg_names, ["*fp16"] * 3 + ["i32"] * 3 + ["constexpr"] * 3, strict=True)
-    )
-    hints = {(at,): [["tt.divisibility", 16]] for at in range(6)}
-    source = ASTSource(matmul, signature, {"high": 128, "wide": 128, "deep": 64}, hints)
+def streamed(how, n=1 << 24):
+    x = Tensor(tl.float16, 1 << 25)
+    demand = LaunchReader(streams, H100).demand({"x": x, "y": x, "n": n, "how": how}, (8192,))
+    return demand._asdict() | forecasts([demand], H100)[0]._asdict()
+
+
+def compiled_shared_bytes(function, **constants):
+    """The kernel takes three tensors, and then sizes."""
+    names = [name for name in function.arg_names if name not in constants]
+    signature = {name: "*fp16" if at < 3 else "i32" for at, name in enumerate(names)}
+    signature |= dict.fromkeys(constants, "constexpr")
+    hints = {(at,): [["tt.divisibility", 16]] for at in range(len(names))}
+    source = ASTSource(function, signature, constants, hints)
     return triton.compile(source, GPUTarget("cuda", 90, 32)).metadata.shared
+
+
+def both_shared_bytes(how):
+    arguments = dict.fromkeys("abc", Tensor(tl.float16, 16, 64, 64)) | {"n": 16, "how": how}
+    estimate = LaunchReader(shaped, H100).demand(arguments, (1,)).shared_bytes
+    return estimate, compiled_shared_bytes(shaped, how=how)
 
 
 def main():
@@ -192,8 +235,14 @@ def main():
         "while": summed("while"),
         "loaded": summed("loaded"),
         "unread": summed("loaded", may_read=False),
-        "compiled": compiled_shared_bytes(),
+        "compiled": compiled_shared_bytes(matmul, high=128, wide=128, deep=64),
+        "shared": {how: both_shared_bytes(how) for how in ("computed factor", "in a branch")},
+        "too many sums": product(tile=(128, 256, 64)),
+        "spread sums": product(tile=(128, 256, 64), num_warps=8),
+        "ragged copy": streamed("copy", n=(1 << 24) - 1),
     }
+    ways = ("copy", "two loads", "load after a store", "sum of each row", "sum of each column")
+    found |= {how: streamed(how) for how in ways}
     print(json.dumps(found, default=float))
 
 

@@ -89,3 +89,32 @@ def test_poor_configs_are_predicted_to_be_slow(read):
     assert 140 < good < 420
     assert read["one warp"]["wanted_registers"] > 255
     assert min(read["tiny tiles"]["time_us"], read["one warp"]["time_us"]) > 2 * good
+
+
+@pytest.mark.parametrize("how", ["computed factor", "in a branch"])
+def test_shared_memory_follows_how_a_product_gets_its_factors(read, how):
+    estimate, compiled = read["shared"][how]
+    assert estimate == compiled
+
+
+def test_sums_that_overflow_the_registers_spill_on_every_trip(read):
+    crowded, spread = read["too many sums"], read["spread sums"]
+    assert crowded["loop_registers"] > 1.5 * 255 > 255 > spread["wanted_registers"]
+    assert crowded["time_us"] > 2 * spread["time_us"]
+
+
+def test_a_mask_that_may_cut_a_vector_makes_stores_write_parts_of_sectors(read):
+    whole, ragged = read["copy"], read["ragged copy"]
+    # A thread holds eight elements, and stores them one by one.
+    assert (whole["partial_bytes"], ragged["partial_bytes"]) == (0, 8 * ragged["stored_bytes"])
+    assert ragged["time_us"] > 1.3 * whole["time_us"]
+
+
+def test_loads_wait_together_unless_a_store_parts_them(read):
+    assert [read[how]["waits"] for how in ("copy", "two loads", "load after a store")] == [1, 1, 2]
+
+
+def test_a_sum_across_warps_meets_in_the_banks_of_shared_memory(read):
+    assert read["sum of each row"]["shared_traffic"] == 0
+    # Each of 128 threads writes and reads eight words, and all of a warp's lie in one bank.
+    assert read["sum of each column"]["shared_traffic"] == 128 * 2 * 8 * 4 * 32
