@@ -86,7 +86,7 @@ def kernel_losses(cases, order):
 
 
 def held_back(cases):
-    """Returns the third of each library's kernels that the formulas were written without."""
+    """Returns the third of each library's kernels that most formulas were written without."""
     names = defaultdict(set)
     for case in cases:
         names[case.group].add(case.kernel)
