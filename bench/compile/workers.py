@@ -76,6 +76,8 @@ class WorkerPool:
         return task
 
     def _serve(self) -> None:
+        # Writing to a dead worker must not end a program that has restored this signal's default.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
         with closing(_Worker()) as worker:
             while True:
                 try:

@@ -123,3 +123,21 @@ print(hung.outcome, flush=True)
     done = python("-c", program)
     assert (done.stdout.split(), done.stderr) == (["NOT_BUILT", "BUILT", "None"], "")
     eventually(lambda: all(map(has_ended, (tmp_path / "log").read_text().split())))
+
+
+def test_a_dead_worker_does_not_end_a_program_that_heeds_sigpipe(python):
+    script = """
+import signal, time, psutil
+from tilecast.bench.compile.workers import pool
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+for _ in range(2):
+    task = pool.submit(int, 1)
+    while not task.outcome:
+        time.sleep(0.01)
+    (worker,) = psutil.Process().children()
+    worker.kill()
+    while worker.status() != psutil.STATUS_ZOMBIE or worker.num_threads() > 1:
+        time.sleep(0.01)
+print(task.outcome.name)
+"""
+    assert python("-c", script).stdout == "BUILT\n"

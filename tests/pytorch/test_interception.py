@@ -192,3 +192,10 @@ def test_it_never_stays_aside_from_a_promised_kernel():
     assert many_products()
     tt.configure(always=True)
     assert not many_products()
+
+
+def test_the_call_that_tune_makes_is_not_in_the_report():
+    tt.configure()
+    tt.enable()
+    tt.tune(torch.nn.Linear(8, 8), torch.ones(4, 8), mode="predict")
+    assert tt.report().rows == ()

@@ -1,6 +1,7 @@
 """A layer whose calls stay with PyTorch skips most of the way, and still notices a change."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -56,3 +57,24 @@ def test_another_type_is_noticed_when_it_ends(layer):
     for _ in range(resting.LONGEST_REST + 1):
         layer(torch.ones(4, 16).double())
     assert any("float64" in row.problem for row in tt.report().rows)
+
+
+def test_another_threads_call_goes_the_long_way(layer, routed):
+    with ThreadPoolExecutor(1) as other:
+        other.submit(torch.no_grad()(layer), torch.ones(4, 16)).result()
+    assert len(routed) == 1
+
+
+def test_like_blocks_share_what_dynamo_compiles():
+    graphs = []
+
+    def keep(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    for _ in range(3):
+        block = torch.nn.Sequential(tt.Linear(8, 8), torch.nn.ReLU())
+        compiled = torch.compile(block, backend=keep)
+        compiled(torch.ones(4, 8))
+    assert len(graphs) == 1

@@ -24,8 +24,17 @@ def test_the_recorded_times_lie_within_the_stated_uncertainty():
     assert statistics.pstdev(errors) < unaligned.UNCERTAINTY
 
 
-@pytest.mark.parametrize("problem", [Gemm(7, 64, 64, "bf16"), Gemm(8, 65, 65, "fp32")])
-def test_aligned_rows_and_other_types_are_not_its_kind(problem):
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Gemm(7, 2048, 512, "bf16"),
+        Gemm(8, 2049, 512, "fp32"),
+        Gemm(197, 197, 512, "bf16"),
+        Gemm(8, 2049, 64, "bf16"),
+        Gemm(8, 2049, 512, "bf16", batch=12),
+    ],
+)
+def test_it_is_not_applied_beyond_what_was_timed(problem):
     assert unaligned.aligned_twin(problem) is None
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from threading import get_ident
 from types import MethodType
 
 from torch import Tensor, is_grad_enabled, nn
-from torch._C import _cuda_isCurrentStreamCapturing as is_capturing
 from torch.compiler import is_dynamo_compiling
+from torch.cuda import is_current_stream_capturing as is_capturing
 from torch.nn.functional import linear as linear_by_pytorch
 
 from tilecast.hardware_models.errors import InvalidInputError
@@ -60,14 +61,16 @@ class Linear(nn.Linear):
             weight, bias = own["weight"], own["bias"]
         except KeyError:
             weight, bias = self.weight, self.bias
+        # Dynamo would compile each layer again if it saw the layer's id.
+        if type(input) is not Tensor or is_dynamo_compiling():
+            return route("linear", input, weight, bias)
         # A model that is bound by its launches pays about 0.5% for each call that is made here.
         if (
-            type(input) is Tensor
-            and not is_dynamo_compiling()
-            and (rest := rests.get(id(self)))
+            (rest := rests.get(id(self)))
             and rest.calls_left
+            and rest.thread == get_ident()
             and rest.elements == input.numel()
-            and not (is_grad_enabled() or (rest.is_cuda and is_capturing()))
+            and not (is_grad_enabled() or (rest.has_kernel and is_capturing()))
         ):
             rest.calls_left -= 1
             rest.tally.on_pytorch += 1

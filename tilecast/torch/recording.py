@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -52,10 +53,13 @@ def tune(
     `Selector.tune`, for each one. The model, the inputs and the random state are left as they were.
     """
     policy, planner = Policy.checked(mode, k, budget_s), current_planner()
-    problems = recorded(model, example_inputs, backward)
+    counts = {name: replace(tally) for name, tally in planner.tallies.items()}
     try:
+        problems = recorded(model, example_inputs, backward)
         return [planner.chooser(place).tune(problem, policy) for place, problem in problems]
     finally:
+        # The report is of the program's own calls.
+        planner.tallies = counts
         planner.forget_plans()
         come_back()
 

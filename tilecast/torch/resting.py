@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from threading import get_ident
 
 from torch import Tensor
 
@@ -21,8 +22,11 @@ class Rest:
     """
 
     elements: int
-    is_cuda: bool
+    # Another thread's call must be seen, since it warms that thread up for a capture.
+    thread: int
     tally: Tally
+    # Whether a graph would gain from a kernel that is too short for an eager call.
+    has_kernel: bool
     calls_left: int = LONGEST_REST
 
 
@@ -33,4 +37,4 @@ rests: dict[int, Rest] = {}
 def begin_rest(layer: int, input: Tensor, tally: Tally) -> None:
     if len(rests) >= _MOST_LAYERS:
         rests.clear()
-    rests[layer] = Rest(input.numel(), input.is_cuda, tally)
+    rests[layer] = Rest(input.numel(), get_ident(), tally, input.is_cuda and bool(tally.offer))

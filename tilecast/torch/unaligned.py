@@ -14,15 +14,18 @@ from tilecast.kernels.gemm.problem import Gemm
 # The standard deviation of ln(measured / predicted) on that table.
 UNCERTAINTY = 0.15
 _ALIGNED_ELEMENTS = 8
+_LEAST_DEPTH, _LEAST_SIDE = 256, 1024
 _START_US = 6.3
 # The shares that they reach of the tensor cores' peak rate, and of the memory's.
 _ODD_ROWS, _EVEN_ROWS, _VECTOR = (0.122, 0.333), (0.246, 0.599), (1.0, 0.719)
 
 
 def aligned_twin(problem: Gemm) -> Gemm | None:
-    """The problem with its sizes rounded up, or None if it is not of this kind."""
+    """The problem with its sizes rounded up, or None if the table has nothing like it."""
     is_aligned = math.gcd(*problem.leading_dimensions) % _ALIGNED_ELEMENTS == 0
     if is_aligned or problem.dtype not in ("fp16", "bf16"):
+        return None
+    if problem.batch > 1 or problem.k < _LEAST_DEPTH or max(problem.m, problem.n) < _LEAST_SIDE:
         return None
     m, n, k = (size + -size % _ALIGNED_ELEMENTS for size in (problem.m, problem.n, problem.k))
     return problem.resized(m=m, n=n, k=k)
