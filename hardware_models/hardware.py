@@ -79,6 +79,10 @@ class Hardware:
     # The path of a model that was fitted on the device, which is then its default.
     model_file: str = ""
 
+    def __hash__(self) -> int:
+        # A lookup's caches are keyed by the device, and hashing every field is slow.
+        return hash(self.name)
+
     @property
     def is_hopper(self) -> bool:
         """Whether it has Hopper's TMA, WGMMA and programmatic dependent launch."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from tilecast.kernels.conv.problem import Conv
+from tilecast.kernels.conv.problem import CONV_DTYPES, Conv
 from tilecast.kernels.dtypes import DTYPES, Dtype
 from tilecast.kernels.gemm.problem import VECTOR_BYTES
 from tilecast.kernels.launch import Arguments, Launch, Passed, Region, buffer, launch_of, number
@@ -22,6 +22,9 @@ _MOST_COORDINATE = 2**28
 # They also multiply two numbers below the stride.
 _MOST_STRIDE = 2**15
 _FEW_CHANNELS, _MANY_FLOPS = 32, 2**33
+_VECTOR_LENGTHS: dict[str | None, int] = {
+    name: VECTOR_BYTES // DTYPES[name].itemsize for name in CONV_DTYPES
+}
 _SUM_TILE = 1024
 # From this many partials on, a block's threads also divide the partials among them. Otherwise too
 # few threads would have work.
@@ -34,14 +37,9 @@ def element(problem: Conv) -> Dtype:
     return DTYPES[problem.dtype]
 
 
-def elements(problem: Conv, tensor: str) -> int:
-    """Returns the number of elements in `x`, `w` or `y`."""
-    return math.prod(problem.shapes[tensor])
-
-
 def vector(problem: Conv, run: int) -> int:
     """Returns the most elements that one aligned access can move, in rows of length `run`."""
-    return math.gcd(run, VECTOR_BYTES // element(problem).itemsize)
+    return math.gcd(run, vector_length(problem))
 
 
 def power_of_two(count: int) -> int:
@@ -66,15 +64,15 @@ def suits_tensor_cores(problem: Conv, least_flops: int = _MANY_FLOPS) -> bool:
 
 def loads_widely(problem: Conv) -> bool:
     """Whether the implicit GEMM reads both images with full-width loads, with no copy."""
-    is_aligned = math.gcd(problem.c, problem.k) % (problem.groups * vector_length(problem)) == 0
-    return is_aligned and problem.layout == "NHWC"
+    grain = problem.groups * vector_length(problem)
+    return problem.layout == "NHWC" and problem.c % grain == problem.k % grain == 0
 
 
 def offset_refusal(problem: Conv) -> str | None:
     """Returns why 32-bit index arithmetic cannot handle the problem, or None if it can."""
-    if (most := max(map(math.prod, problem.shapes.values()))) > _MOST_ELEMENTS:
+    if (most := max(problem.elements.values())) > _MOST_ELEMENTS:
         return f"has 32-bit offsets, and a tensor has {most:,} elements"
-    extents = (*problem.size, *problem.padding, *problem.dilation)
+    extents = problem.size + problem.padding + problem.dilation
     if max(extents) > _MOST_COORDINATE or max(problem.stride) > _MOST_STRIDE:
         return "has 32-bit coordinates, and the size, padding, dilation or stride is too large"
     return None
@@ -82,7 +80,7 @@ def offset_refusal(problem: Conv) -> str | None:
 
 def vector_length(problem: Conv) -> int:
     """Returns the number of elements in a 16-byte access."""
-    return VECTOR_BYTES // element(problem).itemsize
+    return _VECTOR_LENGTHS[problem.dtype]
 
 
 def rounded_up(count: int, multiple: int) -> int:

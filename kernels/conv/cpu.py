@@ -13,7 +13,7 @@ import numpy as np
 
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.conv.addressing import element, patch_depth
-from tilecast.kernels.conv.family import BestGemms, Configs, ConvFamily, Passes, Stream
+from tilecast.kernels.conv.family import ConvFamily, Stream
 from tilecast.kernels.conv.inner_configs import gemm_families, joint_knobs
 from tilecast.kernels.conv.inner_gemm import (
     ROOM_BYTES,
@@ -26,6 +26,7 @@ from tilecast.kernels.family import Buffers, Call, Config, Toolchain
 from tilecast.kernels.gemm.problem import Gemm
 from tilecast.kernels.launch import source_text
 from tilecast.kernels.problem import Array
+from tilecast.kernels.tiling import Row
 
 _FLOAT_BYTES = 4
 # The matrices that are the GEMM's A, B and C.
@@ -46,13 +47,11 @@ class CpuIm2col(GemmBasedConv):
     def staging(self, problem: Conv) -> Staging:
         return in_fewest_chunks(problem, partial(_staging, problem), self.room_bytes)
 
-    def passes_of(self, configs: Configs, problem: Conv, hardware: Hardware) -> Passes:
-        plan = self.staging(problem)
+    def copies(self, problem: Conv, plan: Staging) -> list[Stream]:
         chunks, staged = problem.n // plan.images, plan.size_bytes
         moved = staged + _tensor_bytes(problem) / chunks
         # numpy copies on one core.
-        copies = Stream(moved, 2 * staged, staged / _FLOAT_BYTES, 1, _FLOAT_BYTES, repeats=chunks)
-        return [[copies, self.product(configs, plan, chunks, hardware)]]
+        return [Stream(moved, 2 * staged, staged / _FLOAT_BYTES, 1, _FLOAT_BYTES, repeats=chunks)]
 
     def build(self, config: Config, problem: Conv, tools: Toolchain) -> Any:
         inner, plan = self.inner(config), self.staging(problem)
@@ -85,7 +84,7 @@ def _staging(problem: Conv, images: int) -> Staging:
 
 
 def _tensor_bytes(problem: Conv) -> int:
-    return sum(map(math.prod, problem.shapes.values())) * element(problem).itemsize
+    return sum(problem.elements.values()) * element(problem).itemsize
 
 
 class CpuNaive(ConvFamily):
@@ -97,15 +96,11 @@ class CpuNaive(ConvFamily):
     vendors = ("cpu",)
     last_resort = True
 
-    def space(self, problem: Conv, hardware: Hardware, best_gemms: BestGemms) -> Configs:
-        return [()]
-
-    def passes_of(self, configs: Configs, problem: Conv, hardware: Hardware) -> Passes:
+    def streams(self, config: Row, problem: Conv, hardware: Hardware) -> list[Stream]:
         itemsize, lanes = element(problem).itemsize, hardware.limits.warp_size
         # It loads both factors of every product, and uses one lane of one core.
         loaded, flops = problem.flops * itemsize, problem.flops * lanes
-        sums = Stream(_tensor_bytes(problem), loaded, flops, blocks=1, access_bytes=itemsize)
-        return [[sums]]
+        return [Stream(_tensor_bytes(problem), loaded, flops, blocks=1, access_bytes=itemsize)]
 
     def build(self, config: Config, problem: Conv, tools: Toolchain) -> Any:
         defines = (element(problem).triton_name, f"writes_{ROLES[problem.direction][2]}")

@@ -10,13 +10,12 @@ from typing import NamedTuple
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.conv.addressing import (
     element,
-    elements,
     offset_refusal,
     power_of_two,
     suits_tensor_cores,
 )
 from tilecast.kernels.conv.direct_plan import DirectPlan, direct_launches
-from tilecast.kernels.conv.family import BestGemms, Configs, Passes, Stream, TritonConvFamily
+from tilecast.kernels.conv.family import BestGemms, Configs, Stream, TritonConvFamily
 from tilecast.kernels.conv.problem import Conv
 from tilecast.kernels.family import Config
 from tilecast.kernels.launch import Launch
@@ -118,14 +117,12 @@ class Direct(TritonConvFamily):
     def workspace_bytes(self, config: Config, problem: Conv) -> int:
         return int(DirectPlan(problem).workspace_bytes(config["split_k"]))
 
-    def passes_of(self, configs: Configs, problem: Conv, hardware: Hardware) -> Passes:
+    def streams(self, config: Row, problem: Conv, hardware: Hardware) -> list[Stream]:
         plan = DirectPlan(problem)
-        filter_bytes = elements(problem, "w") * element(problem).itemsize
-        for config in configs:
-            # The second launch adds up the split-K partials, or transposes the filters.
-            staged = plan.workspace_bytes(config[-1])
-            second = [Stream(staged + filter_bytes, staged + filter_bytes)] if staged else []
-            yield [_main_pass(config, plan), *second]
+        # The second launch adds up the split-K partials, or transposes the filters.
+        staged = plan.workspace_bytes(config[-1])
+        moved = staged + problem.elements["w"] * element(problem).itemsize
+        return [_main_pass(config, plan), *[Stream(moved, moved)] * bool(staged)]
 
     def launches(
         self, config: Config, problem: Conv, hardware: Hardware, bias: bool = False
@@ -175,7 +172,7 @@ def _main_pass(config: Row, plan: DirectPlan) -> Stream:
     instructions += (CONSTANTS.joint_sum if plan.to_weights else CONSTANTS.own_sum) * span * tile
     # A tile that spans all the channels runs on into the next pixel.
     along_channels = columns if columns < plan.channels else math.inf
-    moved = sum(elements(p, name) for name in "xwy") * itemsize
+    moved = sum(p.elements.values()) * itemsize
     return Stream(
         moved + plan.workspace_bytes(splits),
         blocks * accessed * itemsize,

@@ -9,7 +9,6 @@ from tilecast.kernels.conv.addressing import (
     aligned,
     divisor,
     element,
-    elements,
     image_strides,
     is_strided,
     pair,
@@ -116,7 +115,7 @@ class DirectPlan(NamedTuple):
         an fp32 copy saves it the conversions.
         """
         p, full = self.problem, DTYPES["fp32"]
-        if self.to_weights or elements(p, "w") * full.itemsize > MAX_WORKSPACE_BYTES:
+        if self.to_weights or p.elements["w"] * full.itemsize > MAX_WORKSPACE_BYTES:
             return None
         if self.grouping == "depthwise":
             return element(p) if self.is_last else full
@@ -132,8 +131,8 @@ class DirectPlan(NamedTuple):
 
     def workspace_bytes(self, splits: Column) -> Column:
         if self.to_weights:
-            return splits * elements(self.problem, "w") * PARTIAL_SUM_BYTES
-        return elements(self.problem, "w") * self.copy_dtype.itemsize if self.copy_dtype else 0
+            return splits * self.problem.elements["w"] * PARTIAL_SUM_BYTES
+        return self.problem.elements["w"] * self.copy_dtype.itemsize if self.copy_dtype else 0
 
 
 def direct_launches(config: Config, plan: DirectPlan, bias: bool) -> list[Launch]:
@@ -145,7 +144,7 @@ def direct_launches(config: Config, plan: DirectPlan, bias: bool) -> list[Launch
     if plan.to_weights:
         arguments = {**_gathering(config, plan), **shared}
         gather = launch_of("conv_direct.gather_weights", grid, arguments, config["num_warps"])
-        return [gather, sum_partials(p, elements(p, "w"), splits)]
+        return [gather, sum_partials(p, p.elements["w"], splits)]
     arguments = {**_sliding(config, plan, bias and p.direction == FORWARD), **shared}
     slide = launch_of("conv_direct.slide", grid, arguments, config["num_warps"])
     return [_transpose(plan), slide] if plan.copy_dtype else [slide]

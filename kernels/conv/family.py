@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import struct
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,22 +15,20 @@ from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.conv.problem import DIRECTIONS, SHORT_DIRECTIONS, Conv
 from tilecast.kernels.family import Config, Family, TritonFamily
 from tilecast.kernels.gemm.problem import Gemm
-from tilecast.kernels.tiling import Column, Tiling
+from tilecast.kernels.tiling import Column, Row, Tiling
 
 # The order in which families are visited, which also settles ties.
 ALGORITHMS = ("implicit_gemm", "gemm", "winograd", "fft", "direct", "naive", "torch")
-# Returns the GEMM model's top candidates for a problem and a count, on the same device.
-BestGemms = Callable[[Gemm, int], Iterable[Candidate]]
+# Given a family, a GEMM and a count, returns its `InnerChoice`s around the fastest GEMM kernels.
+BestGemms = Callable[[Family, Gemm, int], Iterable[Any]]
 # Configs, each as its knob values in the order of the family's `knobs`.
-Configs = Sequence[tuple[Any, ...]]
+Configs = Iterable[tuple[Any, ...]]
 
 
 class Product(NamedTuple):
     """A launch that works like a tiled GEMM, so that the GEMM model predicts its time."""
 
     gemm: Gemm
-    # Each config's `Tiling`, `packed`.
-    tilings: list[bytes]
     # How many times it is made, such as once for each chunk of the batch.
     repeats: int = 1
     # Whether it writes fp32 for a later pass to add up, whatever the GEMM's dtype.
@@ -67,8 +65,27 @@ class Stream(NamedTuple):
     run_bytes: Column = math.inf
 
 
-Pass = Product | Stream
-Passes = Iterable[list[Pass]]
+class Choice:
+    """A candidate with its numbers that depend on no size. Layers of one kind share it."""
+
+    __slots__ = ("candidate", "features", "shared_bytes", "tiling")
+
+    def __init__(self, candidate: Candidate, tiling: bytes = b"", shared_bytes: int = 0) -> None:
+        """`tiling` is the `Tiling` of its product, `packed`."""
+        self.candidate, self.tiling, self.shared_bytes = candidate, tiling, shared_bytes
+        # The learned correction keeps its inputs here, once it has met the choice.
+        self.features = b""
+
+
+class Offer(NamedTuple):
+    """Choices that make the same passes on a layer. Without a product, there is only one.
+
+    Passes are in plain numbers, since numpy is slow on so few. With none, there is no cost model.
+    """
+
+    choices: Sequence[Choice]
+    streams: Sequence[Stream] = ()
+    product: Product | None = None
 
 
 def packed(numbers: Sequence[Column]) -> bytes:
@@ -81,7 +98,7 @@ def one_by_one(tiling: Tiling) -> list[Tiling]:
     return list(map(Tiling._make, np.array(tiling, float).T.tolist()))
 
 
-class ConvFamily(Family, ABC):
+class ConvFamily(Family):
     """One algorithm in one direction. `ROLES` says which tensors its `a`, `b` and `c` are."""
 
     operation = "conv"
@@ -107,23 +124,31 @@ class ConvFamily(Family, ABC):
         """Whether other algorithms are far faster on such layers, so that a lookup may skip it."""
         return False
 
-    @abstractmethod
-    def space(
-        self, problem: Conv, hardware: Hardware, best_gemms: BestGemms
-    ) -> Iterable[tuple[Any, ...]]:
-        """Returns the configs worth offering for a problem that is not refused. All can run."""
+    def offers(self, problem: Conv, hardware: Hardware, best_gemms: BestGemms) -> list[Offer]:
+        """Returns what is worth offering for a problem that is not refused. All of it can run.
 
-    def passes_of(self, configs: Configs, problem: Conv, hardware: Hardware) -> Passes:
-        """Describes the configs' launches, in plain numbers, since numpy is slow on so few.
-
-        Each list is for the next config, and is empty if that has no cost model. A list that ends
-        in a product is for as many configs as that has tilings.
+        A family with a product overrides this and `described`, and others `space` and `streams`.
         """
-        return [[] for _ in configs]
+        return self.described(self.space(problem, hardware, best_gemms), problem, hardware)
+
+    def described(self, configs: Configs, problem: Conv, hardware: Hardware) -> list[Offer]:
+        """Returns any configs that can run, in the same order, with their passes."""
+        return [Offer(_alone(self, e), self.streams(e, problem, hardware)) for e in configs]
+
+    def space(self, problem: Conv, hardware: Hardware, best_gemms: BestGemms) -> Configs:
+        return [()]
+
+    def streams(self, config: Row, problem: Conv, hardware: Hardware) -> list[Stream]:
+        return []
 
     def why_not(self, config: Config, problem: Conv, hardware: Hardware) -> str | None:
         """Returns `refusal`. Subclasses add what depends on the config, such as workspace."""
         return self.refusal(problem, hardware)
+
+
+@lru_cache(maxsize=4096)
+def _alone(family: Family, config: Row) -> Sequence[Choice]:
+    return (Choice(Candidate(family, config)),)
 
 
 class TritonConvFamily(ConvFamily, TritonFamily):

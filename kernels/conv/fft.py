@@ -16,12 +16,13 @@ from numpy.typing import NDArray
 
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.conv.addressing import element, rounded_up
-from tilecast.kernels.conv.family import BestGemms, Configs, ConvFamily, Passes, Stream
+from tilecast.kernels.conv.family import ConvFamily, Stream
 from tilecast.kernels.conv.in_torch import channels_first, full_precision
 from tilecast.kernels.conv.problem import BACKWARD_DATA, FORWARD, Conv, Extents
 from tilecast.kernels.family import Buffers, Call, Config, Tolerance
 from tilecast.kernels.tiling import (
     MAX_WORKSPACE_BYTES,
+    Row,
     ceil_div,
     workspace_shortfall,
 )
@@ -88,13 +89,10 @@ class Fft(ConvFamily):
     def is_long_shot(self, problem: Conv, hardware: Hardware) -> bool:
         return problem.groups == 1 and math.prod(problem.filter) <= _FEW_TAPS
 
-    def space(self, problem: Conv, hardware: Hardware, best_gemms: BestGemms) -> Configs:
-        return [()]
-
-    def passes_of(self, configs: Configs, problem: Conv, hardware: Hardware) -> Passes:
+    def streams(self, config: Row, problem: Conv, hardware: Hardware) -> list[Stream]:
         plan = self.spectra(problem)
         size = {name: plan.bytes_of(name) for name in plan.shapes}
-        a, _, c = (math.prod(problem.shapes[n]) * element(problem).itemsize for n in problem.roles)
+        a, _, c = (problem.elements[n] * element(problem).itemsize for n in problem.roles)
         a, c = (each // problem.n * plan.images for each in (a, c))
         # A complex multiply-add is 8 operations, and a complex number 8 bytes.
         filters = size["taps"] + 2 * size["half"] + size["filters"] + size["canvas"]
@@ -110,7 +108,7 @@ class Fft(ConvFamily):
             _copy(size["outputs"], c, element(problem).itemsize),
         ]
         chunks = ceil_div(problem.n, plan.images)
-        return [[once, *(stream._replace(repeats=chunks) for stream in each)]]
+        return [once, *(stream._replace(repeats=chunks) for stream in each)]
 
     def bind(self, kernel: Any, problem: Conv, buffers: Buffers) -> Call:
         import torch

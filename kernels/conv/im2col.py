@@ -24,7 +24,7 @@ from tilecast.kernels.conv.addressing import (
     suits_tensor_cores,
     vector_length,
 )
-from tilecast.kernels.conv.family import Configs, Passes, Stream
+from tilecast.kernels.conv.family import Stream
 from tilecast.kernels.conv.inner_gemm import (
     ROOM_BYTES,
     Staging,
@@ -72,14 +72,16 @@ class Lowering(Staging):
     w_step_bytes: int
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=8)
 def lowered(problem: Conv, room_bytes: int) -> Lowering:
     """Returns the lowering that moves the fewest bytes.
 
     With NCHW, one GEMM for each image avoids a copy of `y`, but needs a copy of `w` for each.
     """
-    patch_bytes = problem.groups * patch_depth(problem) * element(problem).itemsize
-    least = 0 if _patches_are_pixels(problem) else math.prod(problem.out_size) * patch_bytes
+    least = 0
+    if not _patches_are_pixels(problem):
+        patches = math.prod(problem.out_size) * problem.groups
+        least = patches * patch_depth(problem) * element(problem).itemsize
     whole = in_fewest_chunks(problem, partial(_lowering, problem, False), room_bytes, least)
     if problem.layout == "NHWC":
         return whole
@@ -91,7 +93,7 @@ def lowered(problem: Conv, room_bytes: int) -> Lowering:
 
 def _patches_are_pixels(problem: Conv) -> bool:
     """Whether `x` is already its own patch matrix: the filter is 1x1, unstrided and unpadded."""
-    return (problem.filter, problem.stride, problem.padding) == ((1, 1), (1, 1), (0, 0))
+    return problem.filter == problem.stride == (1, 1) and problem.padding == (0, 0)
 
 
 def _patches_overlap(problem: Conv) -> bool:
@@ -99,17 +101,19 @@ def _patches_overlap(problem: Conv) -> bool:
     return any(taps > step // math.gcd(step, gap) for taps, step, gap in axes)
 
 
+def _is_aligned(problem: Conv, tensor: str, chunks: int) -> bool:
+    """Whether each of the tensor's chunks starts where a full-width access can."""
+    return chunks == 1 or problem.elements[tensor] // chunks % vector_length(problem) == 0
+
+
 def _lowering(problem: Conv, by_image: bool, images: int) -> Lowering:
     itemsize, groups, chunks = element(problem).itemsize, problem.groups, problem.n // images
     slices, written = images if by_image else 1, ROLES[problem.direction][2]
     pixels, length = images // slices * math.prod(problem.out_size), patch_depth(problem)
     is_matrix = groups == 1 if problem.layout == "NHWC" else slices == images
-
-    def is_usable_in_place(name: str) -> bool:
-        step = 0 if chunks == 1 else images * math.prod(problem.shapes[name][1:])
-        return is_matrix and step * itemsize % VECTOR_BYTES == 0
-
-    copies_x = not (_patches_are_pixels(problem) and is_usable_in_place("x"))
+    copies_x = not (
+        is_matrix and _patches_are_pixels(problem) and _is_aligned(problem, "x", chunks)
+    )
     # Padding is free where the patches are copied anyway, and gives the GEMM full-width loads.
     depth = rounded_up(length, VECTOR_BYTES // itemsize) if copies_x else length
     sums_x = written == "x" and _patches_overlap(problem)
@@ -121,21 +125,22 @@ def _lowering(problem: Conv, by_image: bool, images: int) -> Lowering:
         parts["x"] = slices * groups * pixels * depth * (4 if sums_x else itemsize)
     if depth != length or slices > 1 or sums_w:
         parts["w"] = w_bytes + (chunks - 1) * w_step_bytes
-    if not is_usable_in_place("y"):
+    if not (is_matrix and _is_aligned(problem, "y", chunks)):
         parts["y"] = slices * pixels * problem.k * itemsize
     read, layout, (m, n, k) = _PRODUCTS[problem.layout, problem.direction]
     sizes = {"p": pixels, "f": problem.k // groups, "d": depth}
     gemm = Gemm(sizes[m], sizes[n], sizes[k], problem.dtype, layout, slices * groups)
     keeps_fp32 = (sums_x or sums_w) and itemsize < 4
-    shape = (slices, pixels, depth, w_step_bytes)
-    return Lowering(gemm, images, parts, keeps_fp32, read + written, *shape)
+    return Lowering(
+        gemm, images, parts, keeps_fp32, read + written, slices, pixels, depth, w_step_bytes
+    )
 
 
 def _moved_bytes(problem: Conv, plan: Lowering) -> float:
     """Estimates the bytes moved. The GEMM's count for more where it needs narrow loads."""
     chunks, vector = problem.n // plan.images, vector_length(problem)
     staged = {name: size * (1 if name == "w" else chunks) for name, size in plan.parts.items()}
-    own = {n: math.prod(shape) * element(problem).itemsize for n, shape in problem.shapes.items()}
+    own = {name: count * element(problem).itemsize for name, count in problem.elements.items()}
     narrowness = vector / math.gcd(plan.pixels, vector)
     return 2 * sum(staged.values()) + narrowness * sum((own | staged).values())
 
@@ -158,10 +163,11 @@ class Im2col(TritonGemmBasedConv):
     room_bytes = ROOM_BYTES
 
     def is_long_shot(self, problem: Conv, hardware: Hardware) -> bool:
+        if problem.filter == (1, 1) or is_strided(problem):
+            return False
         # Adding up overlapping patches is slow, and copying them pays only for many filters.
         is_slow = problem.direction == BACKWARD_DATA or problem.k < _MANY_FILTERS
-        is_copied = problem.filter != (1, 1) and not is_strided(problem)
-        return is_slow and is_copied and loads_widely(problem) and suits_tensor_cores(problem)
+        return is_slow and loads_widely(problem) and suits_tensor_cores(problem)
 
     def staging(self, problem: Conv) -> Lowering:
         return lowered(problem, self.room_bytes)
@@ -185,17 +191,15 @@ class Im2col(TritonGemmBasedConv):
             launches.append(filter_launch(problem, plan))
         return launches
 
-    def passes_of(self, configs: Configs, problem: Conv, hardware: Hardware) -> Passes:
-        plan = self.staging(problem)
-        copies = [_copy(problem, plan, name) for name in plan.parts]
-        return [[*copies, self.product(configs, plan, problem.n // plan.images, hardware)]]
+    def copies(self, problem: Conv, plan: Lowering) -> list[Stream]:
+        return [_copy(problem, plan, name) for name in plan.parts]
 
 
 def _copy(problem: Conv, plan: Lowering, tensor: str) -> Stream:
     """Describes the copy between a tensor and its matrix."""
     itemsize, staged = element(problem).itemsize, plan.parts[tensor]
     repeats = 1 if tensor == "w" else problem.n // plan.images
-    own = math.prod(problem.shapes[tensor]) * itemsize // repeats
+    own = problem.elements[tensor] * itemsize // repeats
     is_result, is_plain = tensor == plan.operands[2], tensor == "y" or _patches_are_pixels(problem)
     if tensor == "w":
         run = patch_depth(problem)

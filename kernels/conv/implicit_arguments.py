@@ -78,7 +78,7 @@ def _walk(config: Config, plan: ImplicitPlan) -> Arguments:
         "split_length": aligned(steps * config["block_k"], _LEAST_STEP),
         **divisor("tiles_n", ceil_div(n, config["block_n"])),
         **divisor("groups", plan.problem.groups),
-        **divisor("pixels", math.prod(plan.walked), plan.pixel_vector),
+        **divisor("pixels", math.prod(plan.walked), plan.loop.pixel_vector),
         **divisor("width", plan.walked[1]),
     }
 
@@ -104,7 +104,7 @@ def _strides(plan: ImplicitPlan, name: str, image: str) -> Arguments:
     p = plan.problem
     channels = plan.channels * p.groups if image == "x" else p.k
     pixels = math.prod(p.size if image == "x" and not plan.subsampled else p.out_size)
-    return image_strides(name, channels, pixels, plan.is_last(image), plan.image_vectors[image])
+    return image_strides(name, channels, pixels, plan.is_last(image), plan.loop.image_vector(image))
 
 
 def convolve_arguments(config: Config, plan: ImplicitPlan) -> Arguments:
@@ -113,8 +113,8 @@ def convolve_arguments(config: Config, plan: ImplicitPlan) -> Arguments:
     read, _, written = ROLES[p.direction]
     backward, a_last, c_last = read == "y", plan.is_last(read), plan.is_last(written)
     channels = plan.filters if backward else plan.channels
-    depth_vector = plan.image_vectors[read] if a_last else 1
-    w_vector, filter_size = plan.filter_vector, plan.taps * plan.channels
+    depth_vector = plan.loop.image_vector(read) if a_last else 1
+    w_vector, filter_size = plan.loop.filter_vector, plan.taps * plan.channels
     by_filter = aligned(filter_size, w_vector)
     if not backward:
         w_strides: Arguments = {"b_column": by_filter, "b_channel": 1, "b_tap": None}
@@ -124,9 +124,9 @@ def convolve_arguments(config: Config, plan: ImplicitPlan) -> Arguments:
         w_strides = {"b_column": number(plan.taps), "b_channel": by_filter, "b_tap": 1}
     # Forward in NCHW, a filter is one run of channels, each with all of its taps.
     is_run = not (a_last or backward)
-    c_vector = plan.image_vectors[written]
+    c_vector = plan.loop.image_vector(written)
     return {
-        "m": aligned(m, plan.pixel_vector),
+        "m": aligned(m, plan.loop.pixel_vector),
         "n": aligned(n, w_vector if backward else c_vector if c_last else 1),
         "channels": aligned(channels, vector(p, channels) if is_run else depth_vector),
         **_walk(config, plan),
@@ -141,10 +141,10 @@ def convolve_arguments(config: Config, plan: ImplicitPlan) -> Arguments:
         **_strides(plan, "c", written),
         "backward": backward,
         "pointwise": is_pointwise(p),
-        "dense": plan.is_dense,
+        "dense": plan.loop.is_dense,
         "a_last": a_last,
         "c_last": c_last,
-        "pixel_vector": plan.pixel_vector,
+        "pixel_vector": plan.loop.pixel_vector,
         "depth_vector": depth_vector,
         **_phasing(plan),
     }
@@ -164,18 +164,18 @@ def _phasing(plan: ImplicitPlan) -> Arguments:
         **pair("inverse", inverses),
         "by_fewer_taps_w": reciprocal(max(p.filter[1] // plan.periods[1], 1)),
     }
-    return arguments if plan.is_phased else dict.fromkeys(arguments)
+    return arguments if plan.loop.is_phased else dict.fromkeys(arguments)
 
 
 def correlate_arguments(config: Config, plan: ImplicitPlan) -> Arguments:
     """Returns the arguments of the backward-weights kernel."""
     p, (m, n, k) = plan.problem, plan.sizes
     x_last, y_last = plan.is_last("x"), plan.is_last("y")
-    column_vector = plan.image_vectors["x"] if x_last else 1
+    column_vector = plan.loop.x_vector if x_last else 1
     return {
-        "m": aligned(m, plan.image_vectors["y"] if y_last else 1),
-        "n": aligned(n, plan.filter_vector),
-        "k": aligned(k, plan.pixel_vector),
+        "m": aligned(m, plan.loop.y_vector if y_last else 1),
+        "n": aligned(n, plan.loop.filter_vector),
+        "k": aligned(k, plan.loop.pixel_vector),
         "channels": aligned(plan.channels, column_vector),
         **_walk(config, plan),
         **divisor("inner", plan.channels if x_last else plan.taps, column_vector),
@@ -184,9 +184,9 @@ def correlate_arguments(config: Config, plan: ImplicitPlan) -> Arguments:
         **_strides(plan, "x", "x"),
         **_strides(plan, "y", "y"),
         "pointwise": is_pointwise(p),
-        "dense": plan.is_dense,
+        "dense": plan.loop.is_dense,
         "x_last": x_last,
         "y_last": y_last,
-        "pixel_vector": plan.pixel_vector,
+        "pixel_vector": plan.loop.pixel_vector,
         "column_vector": column_vector,
     }

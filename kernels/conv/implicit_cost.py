@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import lru_cache
+from struct import pack
 from typing import NamedTuple
 
 import numpy as np
 
 from tilecast.hardware_models.hardware import Hardware
+from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.conv.addressing import (
     element,
     vector,
 )
-from tilecast.kernels.conv.family import Stream, one_by_one, packed
+from tilecast.kernels.conv.family import Choice, Stream, one_by_one, packed
 from tilecast.kernels.conv.implicit_plan import (
     ImplicitPlan,
     Loop,
     copy_tile,
 )
+from tilecast.kernels.family import Family
 from tilecast.kernels.gemm.amd import amd_tiled_tiling
 from tilecast.kernels.gemm.tiled_cost import tiled_tiling
 from tilecast.kernels.gemm.triton_base import amd_options
@@ -96,35 +99,50 @@ def _tiling(knobs: Knobs, loop: Loop, hardware: Hardware, c: ImplicitConstants) 
     )
 
 
-class Tilings:
-    """Gives each config of one loop its `Tiling`. Layers share them, and numpy is slow on a few."""
+class Shape(dict[int, Choice]):
+    """One binary's choices, by their `split_k`. Each is made when it is first asked for."""
 
-    def __init__(self, loop: Loop, hardware: Hardware, constants: ImplicitConstants) -> None:
-        self.loop, self.hardware, self._constants = loop, hardware, constants
-        # By shape: without split-K, and with it. Only `split_k` itself tells more splits apart.
-        self._known: dict[Row, tuple[Tiling, Tiling]] = {}
-        self.packed = lru_cache(maxsize=4096)(lambda config: packed(self.of(config)))
+    def __init__(self, family: Family, knobs: Row, repack: int, tilings: Sequence[Tiling]) -> None:
+        """`tilings` are those without split-K and with it."""
+        self._family, self.knobs, self._repack, self._tilings = family, knobs, repack, tilings
+        # Only `split_k` itself tells more splits apart, and packing the rest again is slow.
+        self._parts = [
+            (packed(each[:_SPLIT_K]), packed(each[_SPLIT_K + 1 :]), int(each.shared_bytes))
+            for each in tilings
+        ]
 
-    def add(self, shapes: Iterable[Row]) -> None:
-        """Works out many shapes at once, which takes no longer than one."""
+    def tiling(self, splits: int) -> Tiling:
+        return self._tilings[splits > 1]._replace(split_k=float(splits))
+
+    def __missing__(self, splits: int) -> Choice:
+        before, after, shared_bytes = self._parts[splits > 1]
+        candidate = Candidate(self._family, (*self.knobs, splits, self._repack))
+        self[splits] = choice = Choice(candidate, before + pack("f", splits) + after, shared_bytes)
+        return choice
+
+
+class Shapes:
+    """The shapes of one loop. Layers share them, and numpy is slow on a few."""
+
+    def __init__(
+        self, family: Family, loop: Loop, hardware: Hardware, constants: ImplicitConstants
+    ) -> None:
+        self._family, self.loop, self.hardware, self._constants = family, loop, hardware, constants
+        self._known: dict[Row, Shape] = {}
+
+    def of(self, shapes: Sequence[Row]) -> list[Shape]:
+        """Takes values of `SHAPE`. It works out many new ones in no more time than one."""
         if new := [shape for shape in shapes if shape not in self._known]:
             configs = np.array([(*shape, splits) for shape in new for splits in (1, 2)])
             knobs = dict(zip((*SHAPE, "split_k"), configs.T, strict=True))
-            each = one_by_one(
-                _tiling(knobs, self.loop, self.hardware, self._constants).spread(len(configs))
-            )
-            self._known.update(zip(new, zip(each[::2], each[1::2], strict=True), strict=True))
-
-    def of(self, config: Row) -> Tiling:
-        shape, splits = config[: len(SHAPE)], config[len(SHAPE)]
-        if shape not in self._known:
-            self.add([shape])
-        fields = list(self._known[shape][splits > 1])
-        fields[_SPLIT_K] = float(splits)
-        return Tiling._make(fields)
+            tiling = _tiling(knobs, self.loop, self.hardware, self._constants)
+            each, repack = one_by_one(tiling.spread(len(configs))), int(self.loop.repacks)
+            for shape, *tilings in zip(new, each[::2], each[1::2], strict=True):
+                self._known[shape] = Shape(self._family, shape, repack, tilings)
+        return [self._known[shape] for shape in shapes]
 
 
-tilings_of = lru_cache(maxsize=256)(Tilings)
+shapes_of = lru_cache(maxsize=256)(Shapes)
 
 
 def copying(plan: ImplicitPlan, name: str, c: ImplicitConstants) -> Stream:

@@ -9,7 +9,6 @@ from types import MappingProxyType
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.conv.addressing import (
     element,
-    elements,
     offset_refusal,
     scratch,
     sum_partials,
@@ -17,8 +16,9 @@ from tilecast.kernels.conv.addressing import (
 )
 from tilecast.kernels.conv.family import (
     BestGemms,
+    Choice,
     Configs,
-    Passes,
+    Offer,
     Product,
     Stream,
     TritonConvFamily,
@@ -34,10 +34,10 @@ from tilecast.kernels.conv.implicit_cost import (
     ImplicitConstants,
     amd_knobs,
     copying,
-    tilings_of,
+    shapes_of,
 )
-from tilecast.kernels.conv.implicit_plan import plans_of
-from tilecast.kernels.conv.implicit_space import MOST_SPLITS, offered
+from tilecast.kernels.conv.implicit_plan import ImplicitPlan, plans_of
+from tilecast.kernels.conv.implicit_space import MOST_SPLITS, is_thin, offered
 from tilecast.kernels.conv.problem import BACKWARD_WEIGHTS, ROLES, Conv
 from tilecast.kernels.family import Config
 from tilecast.kernels.gemm.tiled_cost import KNOBS as GEMM_KNOBS
@@ -47,7 +47,6 @@ from tilecast.kernels.tiling import (
     MAX_GRID_BLOCKS,
     MAX_WORKSPACE_BYTES,
     PARTIAL_SUM_BYTES,
-    Row,
     busy_splits,
     ceil_div,
     hardware_conditions,
@@ -60,7 +59,6 @@ KNOBS = MappingProxyType(
     | {"split_k": tuple(range(1, MOST_SPLITS + 1)), "repack": (0, 1)}
 )
 CONSTANTS = ImplicitConstants()
-_REPACK = itemgetter(-1)
 
 
 class ImplicitGemm(TritonConvFamily):
@@ -79,31 +77,23 @@ class ImplicitGemm(TritonConvFamily):
             return "its patches would have over 2^40 elements"
         return None
 
-    def space(self, problem: Conv, hardware: Hardware, best_gemms: BestGemms) -> Configs:
-        return offered(*plans_of(problem), lambda plan: tilings_of(plan.loop, hardware, CONSTANTS))
+    def offers(self, problem: Conv, hardware: Hardware, best_gemms: BestGemms) -> list[Offer]:
+        in_place, repacked = plans_of(problem)
+        copied = []
+        if repacked.copies and not is_thin(in_place):
+            copied = offered(repacked, shapes_of(self, repacked.loop, hardware, CONSTANTS), False)
+        own = offered(in_place, shapes_of(self, in_place.loop, hardware, CONSTANTS), bool(copied))
+        offers = _offers(own, in_place, in_place) if own else []
+        return offers + _offers(copied, repacked, in_place) if copied else offers
 
-    def passes_of(self, configs: Configs, problem: Conv, hardware: Hardware) -> Passes:
-        """All configs share the unpadded GEMM."""
-        plans = in_place, repacked = plans_of(problem)
-        gemm, image = in_place.gemm(), elements(problem, ROLES[problem.direction][0])
-        if problem.direction == BACKWARD_WEIGHTS:
-            distinct = (1.0, min(image / (gemm.batch * gemm.n * gemm.k), 1.0))
-        else:
-            distinct = (min(image / (gemm.batch * gemm.m * gemm.k), 1.0), 1.0)
-        for _key, run in itertools.groupby(
-            configs, _launches_alike if repacked.reorders else _REPACK
-        ):
-            alike = list(run)
-            *_, splits, repack = alike[0]
-            plan = plans[repack]
-            streams = [copying(plan, name, CONSTANTS) for name in plan.copies]
-            # With split-K, the GEMM's own model already counts this launch.
-            if plan.reorders and splits == 1:
-                moved = plan.partial_size * (PARTIAL_SUM_BYTES + element(problem).itemsize)
-                streams.append(Stream(moved, moved))
-            tilings = list(map(tilings_of(plan.loop, hardware, CONSTANTS).packed, alike))
-            padding = plan.channels / in_place.channels
-            yield [*streams, Product(gemm, tilings, 1, False, True, *distinct, padding)]
+    def described(self, configs: Configs, problem: Conv, hardware: Hardware) -> list[Offer]:
+        plans, offers = plans_of(problem), []
+        for repack, run in itertools.groupby(configs, itemgetter(-1)):
+            plan, alike = plans[repack], list(run)
+            shapes = shapes_of(self, plan.loop, hardware, CONSTANTS).of([e[:-2] for e in alike])
+            choices = [shape[each[-2]] for shape, each in zip(shapes, alike, strict=True)]
+            offers += _offers(choices, plan, plans[0])
+        return offers
 
     def why_not(self, config: Config, problem: Conv, hardware: Hardware) -> str | None:
         if reason := self.refusal(problem, hardware):
@@ -116,10 +106,9 @@ class ImplicitGemm(TritonConvFamily):
             return f"the sum has work for only {busy} of its {splits} splits"
         if (tiles := plan.tiles(config["block_m"], config["block_n"])) > MAX_GRID_BLOCKS:
             return f"needs {tiles:,} blocks and a launch holds {MAX_GRID_BLOCKS:,}"
-        tiling = tilings_of(plan.loop, hardware, CONSTANTS).of(
-            tuple(config[name] for name in KNOBS)
-        )
-        reasons = [each.reason(0) for each in hardware_conditions(tiling, hardware)]
+        shapes = shapes_of(self, plan.loop, hardware, CONSTANTS)
+        (shape,) = shapes.of([tuple(config[name] for name in SHAPE)])
+        reasons = [each.reason(0) for each in hardware_conditions(shape.tiling(splits), hardware)]
         needed_bytes = self.workspace_bytes(config, problem)
         reasons.append(workspace_shortfall(needed_bytes, MAX_WORKSPACE_BYTES))
         return "; ".join(filter(None, reasons)) or None
@@ -146,11 +135,29 @@ class ImplicitGemm(TritonConvFamily):
         launches = [repack_launch(plan, name) for name in plan.copies]
         launches.append(launch_of(f"conv_implicit.{kernel}", grid, arguments, *shape))
         if plan.has_reduction(splits):
-            padded = plan.channels * plan.reorders
+            padded = plan.channels * plan.loop.reorders
             launches.append(sum_partials(p, plan.partial_size, splits, plan.copied_bytes, padded))
         return launches
 
 
-def _launches_alike(config: Row) -> tuple[bool, int]:
-    """Whether it is split, and whether it repacks."""
-    return config[-2] > 1, config[-1]
+def _offers(choices: list[Choice], plan: ImplicitPlan, in_place: ImplicitPlan) -> list[Offer]:
+    """The passes of a plan's choices. Both plans share the unpadded GEMM."""
+    problem, gemm = plan.problem, in_place.gemm()
+    image = problem.elements[ROLES[problem.direction][0]]
+    if problem.direction == BACKWARD_WEIGHTS:
+        a_distinct, b_distinct = 1.0, min(image / (gemm.batch * gemm.n * gemm.k), 1.0)
+    else:
+        a_distinct, b_distinct = min(image / (gemm.batch * gemm.m * gemm.k), 1.0), 1.0
+    padding = plan.channels / in_place.channels
+    product = Product(gemm, 1, False, True, a_distinct, b_distinct, padding)
+    if not plan.copies:
+        return [Offer(choices, (), product)]
+    copies = [copying(plan, name, CONSTANTS) for name in plan.copies]
+    if not plan.loop.reorders:
+        return [Offer(choices, copies, product)]
+    # With split-K, the GEMM's own model already counts the launch that reorders.
+    moved = plan.partial_size * (PARTIAL_SUM_BYTES + element(problem).itemsize)
+    return [
+        Offer(list(run), copies if is_split else [*copies, Stream(moved, moved)], product)
+        for is_split, run in itertools.groupby(choices, lambda each: each.candidate.values[-2] > 1)
+    ]

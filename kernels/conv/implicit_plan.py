@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from tilecast.kernels.conv.addressing import (
     element,
     is_pointwise,
     is_strided,
-    vector_length,
 )
 from tilecast.kernels.conv.problem import (
     BACKWARD_DATA,
@@ -20,7 +19,9 @@ from tilecast.kernels.conv.problem import (
     Conv,
     Extents,
 )
+from tilecast.kernels.dtypes import DTYPES
 from tilecast.kernels.gemm.problem import VECTOR_BYTES, Gemm, Variant
+from tilecast.kernels.gemm.tiled_cost import ASYNC_COPY_BYTES
 from tilecast.kernels.tiling import PARTIAL_SUM_BYTES, ceil_div
 
 _REGION_BYTES = 256
@@ -28,6 +29,7 @@ _REGION_BYTES = 256
 _FEW_CHANNELS = 4
 # An operand whose loads are already this wide gains too little from a copy.
 _WIDE_ENOUGH_BYTES = 8
+_LONGEST_VECTOR = 8
 _COPY_TILE = 4096
 _COPY_CHANNELS = (4, 16, 64)
 
@@ -43,15 +45,68 @@ class Copy(NamedTuple):
 
 
 class Loop(NamedTuple):
-    """All that the cost of a config's main loop depends on. Many layers share one."""
+    """How the main loop loads, which decides its cost. Many layers share one."""
 
     # That of a plain GEMM which lays out and loads its tiles in the same way.
     variant: Variant
+    # The widths of the accesses that run along pixels, and of the GEMM's to each tensor.
+    pixel_vector: int
+    x_vector: int
+    y_vector: int
+    filter_vector: int
     to_weights: bool
     is_pointwise: bool
+    # Whether the GEMM reads consecutive pixels of its image, with no gather.
     is_dense: bool
+    # Whether it is strided backward-data, run in phases of pixels whole strides apart.
     is_phased: bool
+    repacks: bool
+    # Whether the GEMM writes repacked filters, whose layout the reduction must restore.
     reorders: bool
+    # Whether the gathered image's loads are too narrow to be prefetched.
+    is_narrow: bool
+
+    def image_vector(self, tensor: str) -> int:
+        return self.x_vector if tensor == "x" else self.y_vector
+
+
+@cache
+def _loop(
+    dtype: str,
+    direction: str,
+    layout: str,
+    copied: tuple[str, ...],
+    pointwise: bool,
+    strided: bool,
+    is_padded: bool,
+    has_taps: bool,
+    *alignments: int,
+) -> Loop:
+    """`alignments` are those of an image's pixels, and of a group's channels and filters."""
+    backward, to_weights = direction == BACKWARD_DATA, direction == BACKWARD_WEIGHTS
+    # The copy of `x` leaves out the pixels that a stride skips.
+    is_dense = pointwise and ("x" in copied or backward or not strided)
+    is_phased, itemsize = backward and strided, DTYPES[dtype].itemsize
+    x_last, y_last = (layout == "NHWC" or tensor in copied for tensor in "xy")
+    by_pixel, by_channel, by_filter = (min(each, VECTOR_BYTES // itemsize) for each in alignments)
+    # Whether the accesses to each image run along its pixels, where its channels are not last.
+    x_along = not x_last and (not is_phased if backward else is_dense)
+    y_along = not y_last and (is_dense or not backward)
+    pixel = by_pixel if y_along or (x_along and direction != FORWARD) else 1
+    x = by_channel if x_last else pixel if x_along else 1
+    y = by_filter if y_last else pixel if y_along else 1
+    w = 1 if backward and not (y_last or pointwise) else by_channel
+    if direction == FORWARD:
+        variant = Variant(dtype, "NT" if x_last else "TT", x, y, w, False)
+    elif backward:
+        variant = Variant(dtype, "NN" if y_last else "TN", y, w, y, False)
+    else:
+        sides = ("T" if y_last else "N") + ("N" if x_last else "T")
+        variant = Variant(dtype, sides, y, x if x_last else w, y if x_last else x, False)
+    reorders = to_weights and "x" in copied and (is_padded or (layout == "NCHW" and has_taps))
+    is_narrow = (y if backward else x) * itemsize < ASYNC_COPY_BYTES
+    flags = (to_weights, pointwise, is_dense, is_phased, bool(copied), reorders, is_narrow)
+    return Loop(variant, pixel, x, y, w, *flags)
 
 
 class ImplicitPlan:
@@ -64,71 +119,46 @@ class ImplicitPlan:
         # By the tensor's name, and their bytes in all.
         self.copies, self.copied_bytes = copies, size
         # The channels in one group of `x`, with any padding.
-        self.channels, self.filters = channels, p.k // p.groups
+        self.channels = channels
+        self.filters = filters = p.k // p.groups
         # Whether the copy of `x` holds only the pixels that a strided 1x1 filter reads.
         self.subsampled = subsampled
-        self.taps = math.prod(p.filter)
-        backward, to_weights = p.direction == BACKWARD_DATA, p.direction == BACKWARD_WEIGHTS
-        pointwise, strided = is_pointwise(p), is_strided(p)
-        # Whether the GEMM reads consecutive pixels of its image, with no gather.
-        self.is_dense = pointwise and (subsampled or backward or not strided)
-        # Whether it is strided backward-data, run in phases of pixels whole strides apart.
-        self.is_phased = backward and strided
-        # Whether the GEMM writes repacked filters, whose layout the reduction must restore.
-        moved = (p.layout == "NCHW" and self.taps > 1) or channels != p.c // p.groups
-        self.reorders = to_weights and "x" in copies and moved
-        self._find_sizes()
-        self._find_vectors()
-        flags = (to_weights, pointwise, self.is_dense, self.is_phased, self.reorders)
-        self.loop = Loop(self.variant, *flags)
-
-    def _find_sizes(self) -> None:
-        p, taps = self.problem, self.taps
+        self.taps = taps = math.prod(p.filter)
+        backward, strided = p.direction == BACKWARD_DATA, is_strided(p)
         # Along each axis: the phases, the distance between the taps that reach one phase, and the
         # pixels that the GEMM covers in one image and phase.
         self.phases: Extents = (1, 1)
         self.periods: Extents = (1, 1)
-        self.walked = p.size if p.direction == BACKWARD_DATA else p.out_size
-        if self.is_phased:
+        self.walked, self.entries = p.size if backward else p.out_size, p.groups
+        if backward and strided:
             axes = zip(p.stride, p.dilation, strict=True)
             self.periods = tuple(step // math.gcd(step, gap) for step, gap in axes)
             self.phases = tuple(map(min, p.stride, p.size))
             self.walked = tuple(map(ceil_div, p.size, p.stride))
+            self.entries *= math.prod(self.phases)
             taps = math.prod(map(ceil_div, p.filter, self.periods))
-        self.entries, pixels = p.groups * math.prod(self.phases), p.n * math.prod(self.walked)
+        area = math.prod(self.walked)
         # M, N and K for one group and the phase that has most taps, and one split-K partial's size.
         if p.direction == FORWARD:
-            self.sizes = pixels, self.filters, taps * self.channels
-            self.partial_size = pixels * p.k
-        elif p.direction == BACKWARD_DATA:
-            self.sizes = pixels, self.channels, taps * self.filters
-            self.partial_size = math.prod(p.shapes["x"])
-        else:
-            self.sizes = self.filters, taps * self.channels, pixels
-            self.partial_size = p.k * taps * self.channels
-
-    def _find_vectors(self) -> None:
-        p, dtype, x_last, y_last = self.problem, self.problem.dtype, *map(self.is_last, "xy")
-        assert dtype
-        # Whether the accesses to each image run along its pixels, where its channels are not last.
-        backward, widest = p.direction == BACKWARD_DATA, vector_length(p)
-        x_along = not x_last and (not self.is_phased if backward else self.is_dense)
-        y_along = not y_last and (self.is_dense or not backward)
-        is_along = y_along or (x_along and p.direction != FORWARD)
-        # The widths of the accesses that run along pixels, and of the GEMM's to each tensor.
-        self.pixel_vector = math.gcd(math.prod(self.walked), widest) if is_along else 1
-        by_channel, by_filter = math.gcd(self.channels, widest), math.gcd(self.filters, widest)
-        x = by_channel if x_last else self.pixel_vector if x_along else 1
-        y = by_filter if y_last else self.pixel_vector if y_along else 1
-        w = 1 if backward and not (y_last or is_pointwise(p)) else by_channel
-        self.image_vectors, self.filter_vector = {"x": x, "y": y}, w
-        if p.direction == FORWARD:
-            self.variant = Variant(dtype, "NT" if x_last else "TT", x, y, w, False)
+            self.sizes, self.partial_size = (p.n * area, filters, taps * channels), p.elements["y"]
         elif backward:
-            self.variant = Variant(dtype, "NN" if y_last else "TN", y, w, y, False)
+            self.sizes, self.partial_size = (p.n * area, channels, taps * filters), p.elements["x"]
         else:
-            layout = ("T" if y_last else "N") + ("N" if x_last else "T")
-            self.variant = Variant(dtype, layout, y, x if x_last else w, y if x_last else x, False)
+            self.sizes = filters, taps * channels, p.n * area
+            self.partial_size = p.k * taps * channels
+        self.loop = _loop(
+            p.dtype,
+            p.direction,
+            p.layout,
+            tuple(copies),
+            is_pointwise(p),
+            strided,
+            channels * p.groups != p.c,
+            self.taps > 1,
+            math.gcd(area, _LONGEST_VECTOR),
+            math.gcd(channels, _LONGEST_VECTOR),
+            math.gcd(filters, _LONGEST_VECTOR),
+        )
 
     def is_last(self, tensor: str) -> bool:
         """Whether the GEMM reads or writes the tensor with its channels last."""
@@ -140,20 +170,20 @@ class ImplicitPlan:
 
     def gemm(self) -> Gemm:
         """The plain GEMM with the same work. With phases, K is their mean."""
-        (m, n, k), variant = self.sizes, self.variant
-        if self.is_phased:
+        (m, n, k), variant = self.sizes, self.loop.variant
+        if self.loop.is_phased:
             k = min(k, ceil_div(self.taps * self.filters, math.prod(self.phases)))
         return Gemm(m, n, k, variant.dtype, variant.layout, self.entries)
 
     def has_reduction(self, splits: int) -> bool:
-        return splits > 1 or self.reorders
+        return splits > 1 or self.loop.reorders
 
     def workspace_bytes(self, splits: int) -> int:
         partials = self.has_reduction(splits) * splits
         return self.copied_bytes + partials * self.partial_size * PARTIAL_SUM_BYTES
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=8)
 def plans_of(problem: Conv) -> tuple[ImplicitPlan, ImplicitPlan]:
     """Returns the plan for each value of `repack`. With 1, what needs narrow loads is copied."""
     in_place = ImplicitPlan(problem, {}, 0, problem.c // problem.groups, False)
@@ -161,9 +191,9 @@ def plans_of(problem: Conv) -> tuple[ImplicitPlan, ImplicitPlan]:
 
 
 def _repacked(in_place: ImplicitPlan) -> ImplicitPlan:
-    p, channels, vectors = in_place.problem, in_place.channels, in_place.image_vectors
+    p, channels, loop = in_place.problem, in_place.channels, in_place.loop
     image, itemsize = ROLES[p.direction][0], element(p).itemsize
-    if vectors[image] * itemsize >= _WIDE_ENOUGH_BYTES:
+    if loop.image_vector(image) * itemsize >= _WIDE_ENOUGH_BYTES:
         return in_place
     padded = channels
     if p.groups == 1 and image == "x":
@@ -180,7 +210,7 @@ def _repacked(in_place: ImplicitPlan) -> ImplicitPlan:
     if (
         p.direction != FORWARD
         and p.layout == "NCHW"
-        and vectors["y"] * itemsize < _WIDE_ENOUGH_BYTES
+        and loop.y_vector * itemsize < _WIDE_ENOUGH_BYTES
     ):
         shapes["y"] = (p.n, y_pixels, p.k, p.k)
     if p.direction != BACKWARD_WEIGHTS and (in_place.taps > 1 or padded != channels):

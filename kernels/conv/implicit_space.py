@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.conv.addressing import (
-    element,
     power_of_two,
 )
-from tilecast.kernels.conv.implicit_cost import SHAPE, Tilings, accesses
+from tilecast.kernels.conv.family import Choice
+from tilecast.kernels.conv.implicit_cost import SHAPE, Shape, Shapes, accesses
 from tilecast.kernels.conv.implicit_plan import (
     ImplicitPlan,
 )
-from tilecast.kernels.conv.problem import BACKWARD_DATA
-from tilecast.kernels.gemm.tiled_cost import ASYNC_COPY_BYTES
 from tilecast.kernels.tiling import (
     MAX_GRID_BLOCKS,
     MAX_WORKSPACE_BYTES,
     PARTIAL_SUM_BYTES,
     Row,
-    ceil_div,
 )
 
 MOST_SPLITS = 1024
@@ -73,67 +70,59 @@ class _Tile(NamedTuple):
     fills: Row
     # With more tiles than this, it is not split.
     most_tiles: int
-    # Its values of `SHAPE`, and their configs with no split.
-    shapes: Sequence[Row]
-    unsplit: Sequence[Row]
+    # Each shape with its `block_k`, and their choices with no split.
+    shapes: Sequence[tuple[int, Shape]]
+    unsplit: Sequence[Choice]
 
 
-def offered(
-    in_place: ImplicitPlan, repacked: ImplicitPlan, tilings: Callable[[ImplicitPlan], Tilings]
-) -> list[Row]:
-    is_thin = in_place.problem.groups > 1 and max(in_place.channels, in_place.filters) < _THIN
-    repacks = repacked.copies and not is_thin
-    copying = _few(repacked, tilings(repacked), _NARROW_TILES) if repacks else []
-    most = _OUTCLASSED_TILES if copying or is_thin else _NARROW_TILES
-    return _few(in_place, tilings(in_place), most) + copying
-
-
-def _few(plan: ImplicitPlan, tilings: Tilings, most: int) -> list[Row]:
-    """The plan's configs. If loads are narrow, all are slow, so the `most` least padded do."""
-    p, (m, n, k) = plan.problem, plan.sizes
+def offered(plan: ImplicitPlan, shapes: Shapes, is_outclassed: bool) -> list[Choice]:
+    """The plan's choices. If loads are narrow, all are slow, so the few least padded will do."""
     if plan.workspace_bytes(1) > MAX_WORKSPACE_BYTES:
         return []
-    # Whether the gathered image's loads are too narrow to be prefetched.
-    gathered = plan.image_vectors["y" if p.direction == BACKWARD_DATA else "x"]
-    is_narrow = gathered * element(p).itemsize < ASYNC_COPY_BYTES
+    m, n, k = plan.sizes
     # With little work, small tiles spread it over more of the device.
-    steps = ceil_div(k, _SMALL_SIDE * _LEAST_STEPS_PER_SPLIT)
-    is_small = plan.tiles(_SMALL_SIDE, _SMALL_SIDE) * steps < tilings.hardware.limits.compute_units
-    sizes = (min(m, _LONG_SIDE), min(n, _LONG_SIDE), is_small)
-    tiles = _suited(tilings, p.layout, is_narrow, bool(plan.copies), *sizes)
-    configs = _with_splits(plan, tiles)
-    if not is_narrow:
-        return configs
-    shapes = dict.fromkeys(config[: len(SHAPE)] for config in configs)
-    kept = sorted(shapes, key=lambda shape: plan.tiles(*shape[:2]) * shape[0] * shape[1])[:most]
-    return [config for config in configs if config[: len(SHAPE)] in kept]
+    steps = -(-k // (_SMALL_SIDE * _LEAST_STEPS_PER_SPLIT))
+    is_small = plan.tiles(_SMALL_SIDE, _SMALL_SIDE) * steps < shapes.hardware.limits.compute_units
+    tiles = _suited(shapes, plan.problem.layout, min(m, _LONG_SIDE), min(n, _LONG_SIDE), is_small)
+    choices = _with_splits(plan, tiles)
+    if not plan.loop.is_narrow:
+        return choices
+    every = dict.fromkeys(each.candidate.values[: len(SHAPE)] for each in choices)
+    in_order = sorted(every, key=lambda shape: plan.tiles(*shape[:2]) * shape[0] * shape[1])
+    kept = in_order[: _OUTCLASSED_TILES if is_outclassed or is_thin(plan) else _NARROW_TILES]
+    return [each for each in choices if each.candidate.values[: len(SHAPE)] in kept]
 
 
-def _with_splits(plan: ImplicitPlan, tiles: Sequence[_Tile]) -> list[Row]:
-    # This is a lookup's longest loop, so it writes out `ceil_div` and `busy_splits`.
-    (m, n, k), entries, repack = plan.sizes, plan.entries, int(bool(plan.copies))
+def is_thin(plan: ImplicitPlan) -> bool:
+    return plan.problem.groups > 1 and max(plan.channels, plan.filters) < _THIN
+
+
+def _with_splits(plan: ImplicitPlan, tiles: Sequence[_Tile]) -> list[Choice]:
+    # This is a lookup's longest loop, so it writes out `ceil_div`, `busy_splits` and `min`.
+    (m, n, k), entries = plan.sizes, plan.entries
     room = (MAX_WORKSPACE_BYTES - plan.copied_bytes) // (plan.partial_size * PARTIAL_SUM_BYTES)
-    configs: list[Row] = []
+    room = min(room, MOST_SPLITS)
+    choices: list[Choice] = []
     for rows, columns, fills, most_tiles, shapes, unsplit in tiles:
         if (count := -m // rows * (-n // columns) * entries) > most_tiles:
-            configs += unsplit if count <= MAX_GRID_BLOCKS else ()
+            choices += unsplit if count <= MAX_GRID_BLOCKS else ()
             continue
-        for shape in shapes:
-            steps, last = -(-k // shape[2]), 0
-            most = min(steps // _LEAST_STEPS_PER_SPLIT, MOST_SPLITS, room)
+        for depth, shape in shapes:
+            steps, last = -(-k // depth), 0
+            most = steps // _LEAST_STEPS_PER_SPLIT
+            most = most if most < room else room
             for fill in fills:
                 wanted = fill // count
-                if (
-                    splits := -(steps // (-steps // ((wanted if wanted < most else most) or 1)))
-                ) > last:
-                    configs.append((*shape, last := splits, repack))
-    return configs
+                splits = -(steps // (-steps // ((wanted if wanted < most else most) or 1)))
+                if splits > last:
+                    choices.append(shape[last := splits])
+                if wanted >= most:
+                    break
+    return choices
 
 
 @lru_cache(maxsize=4096)
-def _suited(
-    tilings: Tilings, layout: str, is_narrow: bool, repack: bool, m: int, n: int, is_small: bool
-) -> Sequence[_Tile]:
+def _suited(shapes: Shapes, layout: str, m: int, n: int, is_small: bool) -> Sequence[_Tile]:
     """The tiles that suit the sizes and that do not spill."""
 
     def suits(side: int, size: int) -> bool:
@@ -141,8 +130,8 @@ def _suited(
         needed = side >= _SMALL_SIDE or 2 * side >= size or is_small or awkward
         return needed and side <= max(power_of_two(size), 32)
 
-    limits, fitting = tilings.hardware.limits, _fitting(tilings, layout, is_narrow, repack)
-    most_sums, found = _MOST_SUMS[tilings.hardware.vendor][tilings.loop.variant.itemsize == 4], []
+    limits, fitting = shapes.hardware.limits, _fitting(shapes, layout)
+    most_sums, found = _MOST_SUMS[shapes.hardware.vendor][shapes.loop.variant.itemsize == 4], []
     for (rows, columns, warps), tile in fitting.items():
         # WGMMA needs this many rows, and may win even where some of them are padding.
         grouped = rows == limits.warp_group_rows and m > 16
@@ -153,26 +142,26 @@ def _suited(
 
 
 @lru_cache(maxsize=256)
-def _fitting(tilings: Tilings, layout: str, is_narrow: bool, repack: bool) -> dict[Row, _Tile]:
+def _fitting(shapes: Shapes, layout: str) -> dict[Row, _Tile]:
     """Every tile, with its shapes that fit shared memory and do not load too much at once."""
-    loop, hardware, units = tilings.loop, tilings.hardware, tilings.hardware.limits.compute_units
-    kind = (loop.variant.itemsize, hardware, layout, is_narrow)
+    loop, hardware, units = shapes.loop, shapes.hardware, shapes.hardware.limits.compute_units
+    kind = (loop.variant.itemsize, hardware, layout, loop.is_narrow)
     every = {tile: list(_shapes(tile, *kind)) for tile in _PIPELINES}
-    tilings.add(shape for shapes in every.values() for shape in shapes)
+    shapes.of([shape for each in every.values() for shape in each])
 
-    def fits(shape: Row) -> bool:
-        loads = sum(accesses(dict(zip(SHAPE, shape, strict=True)), loop, hardware))
-        has_room = tilings.of((*shape, 2)).shared_bytes <= hardware.limits.shared_bytes_per_block
+    def fits(shape: Shape) -> bool:
+        loads = sum(accesses(dict(zip(SHAPE, shape.knobs, strict=True)), loop, hardware))
+        has_room = shape.tiling(2).shared_bytes <= hardware.limits.shared_bytes_per_block
         return bool(has_room and loads <= _MOST_ACCESSES[hardware.vendor])
 
-    def described(rows: int, columns: int, shapes: list[Row]) -> _Tile:
+    def described(rows: int, columns: int, knobs: list[Row]) -> _Tile:
         fills = (units, 2 * units, 4 * units)[: 3 if rows * columns <= _SMALL_SIDE**2 else 2]
         # Partials the size of an image are large, so split only if half of the device would idle.
         most_tiles = (fills[-1] if loop.to_weights else units) // 2
-        unsplit = [(*shape, 1, int(repack)) for shape in shapes]
-        return _Tile(rows, columns, fills, most_tiles, shapes, unsplit)
+        kept = [(shape.knobs[2], shape) for shape in shapes.of(knobs) if fits(shape)]
+        return _Tile(rows, columns, fills, most_tiles, kept, [shape[1] for _, shape in kept])
 
-    return {tile: described(*tile[:2], list(filter(fits, each))) for tile, each in every.items()}
+    return {tile: described(*tile[:2], each) for tile, each in every.items()}
 
 
 def _shapes(

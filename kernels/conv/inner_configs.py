@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from operator import attrgetter
 from types import MappingProxyType
 from typing import Any
 
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
-from tilecast.kernels.conv.family import Configs, one_by_one, packed
-from tilecast.kernels.family import Config
+from tilecast.kernels.conv.family import Choice, one_by_one, packed
+from tilecast.kernels.family import Config, Family
 from tilecast.kernels.gemm.catalogue import FAMILIES, candidates_for
 from tilecast.kernels.gemm.family import TiledFamily, tiling_of
 from tilecast.kernels.gemm.persistent import TritonPersistent
 from tilecast.kernels.gemm.problem import Variant
 from tilecast.kernels.gemm.specialised import TritonSpecialised
-from tilecast.kernels.tiling import Column, Tiling
+from tilecast.kernels.tiling import Row, Tiling
 
-# Those of the `joint_knobs`.
-Values = tuple[Any, ...]
-_IDENTITY = attrgetter("family.name", "values")
 _BY_NAME = {each.name: each for each in FAMILIES}
 
 
@@ -47,53 +43,46 @@ def gemm_named_by(config: Config) -> Candidate:
     return Candidate(family, tuple(int(config[knob]) for knob in family.knobs))
 
 
-class InnerConfigs:
-    """One variant's GEMM candidates. Its whole catalogue takes little longer than one of them.
+class InnerChoice(Choice):
+    """A choice with what decides whether its GEMM suits the staged matrices."""
 
-    A lookup maps many candidates through these dictionaries, which runs no Python for each.
-    """
+    __slots__ = ("fp32_refusal", "partials", "scratch_bytes")
 
-    def __init__(self, hardware: Hardware, variant: Variant) -> None:
-        self._hardware, self._variant = hardware, variant
-        self._knobs = dict.fromkeys(joint_knobs(gemm_families(hardware.is_cpu)), 0)
-        self._values: dict[tuple[str, Values], Values] = {}
-        self._tilings: dict[Values, bytes] = {}
-        # A config's workspace: so many bytes, and so many split-K partials.
-        self.needs: dict[Values, tuple[Column, Column]] = {}
-        # Why a config cannot leave its sums in fp32, if it cannot.
-        self.fp32_refusals: dict[Values, str] = {}
+    def __init__(self, family: Family, gemm: Candidate, t: Tiling, hardware: Hardware) -> None:
+        config = dict.fromkeys(family.knobs, 0) | gemm.config | {"gemm": gemm.kernel}
+        super().__init__(Candidate(family, tuple(config.values())), packed(t), int(t.shared_bytes))
+        # Its workspace: so many bytes, and so many split-K partials.
+        self.scratch_bytes = int(t.scratch_bytes)
+        self.partials = int(t.split_k) if t.split_k > 1 else 0
+        # Why it cannot leave its sums in fp32, if it cannot.
+        self.fp32_refusal = _fp32_refusal(gemm, t, hardware)
+
+
+class InnerChoices:
+    """A family's choices for one variant of its GEMM."""
+
+    def __init__(self, family: Family, hardware: Hardware, variant: Variant) -> None:
+        self._family, self._hardware, self._variant = family, hardware, variant
+        self._known: dict[tuple[str, Row], InnerChoice] = {}
+        # The whole catalogue takes little longer than one candidate.
         self._add(candidates_for(hardware, variant))
-        self.most_needs = tuple(map(max, zip(*self.needs.values(), strict=True)))
 
-    def named(self, gemms: Iterable[Candidate]) -> Iterator[Values]:
-        """The configs that name these candidates of the catalogue."""
-        return map(self._values.__getitem__, map(_IDENTITY, gemms))
-
-    def fp32_refusal(self, gemm: Candidate) -> str | None:
-        if _IDENTITY(gemm) not in self._values:
-            self._add([gemm])
-        return self.fp32_refusals.get(self._values[_IDENTITY(gemm)])
-
-    def tilings(self, configs: Configs) -> list[bytes]:
-        """Each config's `Tiling`, `packed`. A stored winner need not be in the catalogue."""
+    def around(self, gemms: Sequence[Candidate]) -> list[InnerChoice]:
+        """The choice for each GEMM. A stored winner, or a model's, need not be in the catalogue."""
         try:
-            return list(map(self._tilings.__getitem__, configs))
+            return [self._known[each.family.name, each.values] for each in gemms]
         except KeyError:
-            gemms = [gemm_named_by(dict(zip(self._knobs, each, strict=True))) for each in configs]
             self._add(gemms)
-            return [self._tilings[values] for values in self.named(gemms)]
+            return self.around(gemms)
 
     def _add(self, gemms: Sequence[Candidate]) -> None:
         tilings = one_by_one(tiling_of(gemms, self._hardware, self._variant))
-        for gemm, t in zip(gemms, tilings, strict=True):
-            values = tuple((self._knobs | gemm.config | {"gemm": gemm.kernel}).values())
-            if refusal := _fp32_refusal(gemm, t, self._hardware):
-                self.fp32_refusals[values] = refusal
-            self.needs[values] = t.scratch_bytes, t.split_k * (t.split_k > 1)
-            self._tilings[values], self._values[_IDENTITY(gemm)] = packed(t), values
+        for gemm, tiling in zip(gemms, tilings, strict=True):
+            choice = InnerChoice(self._family, gemm, tiling, self._hardware)
+            self._known[gemm.family.name, gemm.values] = choice
 
 
-inner_configs = lru_cache(maxsize=64)(InnerConfigs)
+inner_choices = lru_cache(maxsize=64)(InnerChoices)
 
 
 def _fp32_refusal(gemm: Candidate, tiling: Tiling, hardware: Hardware) -> str | None:

@@ -9,20 +9,27 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from itertools import filterfalse, islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.catalogue import kernel_versions
 from tilecast.kernels.conv.addressing import rounded_up
-from tilecast.kernels.conv.family import BestGemms, Configs, ConvFamily, Product, TritonConvFamily
+from tilecast.kernels.conv.family import (
+    BestGemms,
+    Choice,
+    Configs,
+    ConvFamily,
+    Offer,
+    Product,
+    Stream,
+    TritonConvFamily,
+)
 from tilecast.kernels.conv.inner_configs import (
     gemm_families,
     gemm_named_by,
-    inner_configs,
+    inner_choices,
     joint_knobs,
 )
 from tilecast.kernels.conv.problem import Conv
@@ -43,7 +50,7 @@ ROOM_BYTES = MAX_WORKSPACE_BYTES - (40 << 20)
 MOST_CHUNK_ELEMENTS = 2**30
 _PART_ALIGNMENT = 256
 # How many GEMM candidates to look through if the top few cannot be used.
-_LONGER_LISTS = (40, 256)
+_LONGER_LISTS = (80, 256)
 
 
 @dataclass
@@ -59,8 +66,9 @@ class Staging:
     keeps_fp32: bool
 
     def __post_init__(self) -> None:
-        self.variant = self.gemm.variant
-        self.size_bytes = sum([rounded_up(size, _PART_ALIGNMENT) for size in self.parts.values()])
+        self.size_bytes = 0
+        for size in self.parts.values():
+            self.size_bytes += size + -size % _PART_ALIGNMENT
 
     def region(self, part: str, offset_bytes: int = 0) -> Region:
         before = list(self.parts.values())[: list(self.parts).index(part)]
@@ -78,26 +86,21 @@ def in_fewest_chunks(
 
     A plan is known to need at least `image_bytes` for each image.
     """
-    most = max(MOST_CHUNK_ELEMENTS // image_elements(problem), 1)
-    sizes = [images for images in _divisors(problem.n) if images <= most]
+    count, most = problem.n, MOST_CHUNK_ELEMENTS // image_elements(problem) or 1
+    likely = room_bytes // image_bytes if image_bytes else count
+    if count <= min(most, likely) and (plan := plan_for(count)).size_bytes <= room_bytes:
+        return plan
+    small = [each for each in range(1, math.isqrt(count) + 1) if count % each == 0]
+    sizes = [each for each in [count // each for each in small] + small[::-1] if each <= most]
     for images in sizes:
-        if images * image_bytes > room_bytes:
-            continue
-        if (plan := plan_for(images)).size_bytes <= room_bytes:
+        if count > images <= likely and (plan := plan_for(images)).size_bytes <= room_bytes:
             return plan
     return min(map(plan_for, sizes), key=lambda plan: plan.size_bytes)
 
 
-@lru_cache(maxsize=1024)
-def _divisors(count: int) -> Sequence[int]:
-    """Largest first."""
-    small = [each for each in range(1, math.isqrt(count) + 1) if count % each == 0]
-    return sorted({*small, *(count // each for each in small)}, reverse=True)
-
-
 def image_elements(problem: Conv) -> int:
     """Returns the elements in one image of `x` or of `y`, whichever is larger."""
-    return max(math.prod(problem.shapes["x"]), math.prod(problem.shapes["y"])) // problem.n
+    return max(problem.elements["x"], problem.elements["y"]) // problem.n
 
 
 class GemmBasedConv(ConvFamily):
@@ -123,6 +126,10 @@ class GemmBasedConv(ConvFamily):
     @abstractmethod
     def staging(self, problem: Conv) -> Staging: ...
 
+    @abstractmethod
+    def copies(self, problem: Conv, plan: Any) -> list[Stream]:
+        """Describes the passes between the tensors and the matrices of its `staging`."""
+
     def inner(self, config: Config) -> Candidate:
         """Returns the GEMM candidate that the config names."""
         return gemm_named_by(config)
@@ -143,37 +150,40 @@ class GemmBasedConv(ConvFamily):
         inner, staging = self.inner(config), self.staging(problem)
         if reason := inner.why_not(staging.gemm, hardware):
             return f"its GEMM, {staging.gemm}: {reason}"
-        gemms = inner_configs(hardware, staging.variant)
-        if staging.keeps_fp32 and (reason := gemms.fp32_refusal(inner)):
-            return reason
+        (choice,) = inner_choices(self, hardware, staging.gemm.variant).around([inner])
+        if staging.keeps_fp32 and choice.fp32_refusal:
+            return choice.fp32_refusal
         return workspace_shortfall(self.workspace_bytes(config, problem), MAX_WORKSPACE_BYTES)
 
     def workspace_bytes(self, config: Config, problem: Conv) -> int:
         inner, staging = self.inner(config), self.staging(problem)
         return staging.size_bytes + inner.family.workspace_bytes(inner.config, staging.gemm)
 
-    def space(self, problem: Conv, hardware: Hardware, best_gemms: BestGemms) -> Configs:
+    def offers(self, problem: Conv, hardware: Hardware, best_gemms: BestGemms) -> list[Offer]:
         staging = self.staging(problem)
-        gemm, gemms = staging.gemm, inner_configs(hardware, staging.variant)
-        room, needs = MAX_WORKSPACE_BYTES - staging.size_bytes, gemms.needs
+        gemm, keeps_fp32 = staging.gemm, staging.keeps_fp32
+        room = MAX_WORKSPACE_BYTES - staging.size_bytes
         partial_bytes = PARTIAL_SUM_BYTES * gemm.batch * gemm.m * gemm.n
         # Many of the fastest cannot keep their sums in fp32.
-        for count in _LONGER_LISTS if staging.keeps_fp32 else (self.offered, *_LONGER_LISTS):
-            usable = gemms.named(best_gemms(gemm, count))
-            if staging.keeps_fp32:
-                usable = filterfalse(gemms.fp32_refusals.__contains__, usable)
-            if gemms.most_needs[0] + gemms.most_needs[1] * partial_bytes > room:
-                usable = (e for e in usable if (n := needs[e])[0] + n[1] * partial_bytes <= room)
-            if len(found := list(islice(usable, self.offered))) == self.offered:
-                break
-        return found
+        for count in _LONGER_LISTS if keeps_fp32 else (self.offered, *_LONGER_LISTS):
+            usable = []
+            for each in best_gemms(self, gemm, count):
+                fits = each.scratch_bytes + each.partials * partial_bytes <= room
+                if fits and not (keeps_fp32 and each.fp32_refusal):
+                    usable.append(each)
+                    if len(usable) == self.offered:
+                        return self._offer(usable, problem, staging)
+        return self._offer(usable, problem, staging) if usable else []
 
-    def product(
-        self, configs: Configs, staging: Staging, chunks: int, hardware: Hardware
-    ) -> Product:
-        """Describes the GEMM of each chunk."""
-        tilings = inner_configs(hardware, staging.variant).tilings(configs)
-        return Product(staging.gemm, tilings, chunks, staging.keeps_fp32)
+    def described(self, configs: Configs, problem: Conv, hardware: Hardware) -> list[Offer]:
+        staging = self.staging(problem)
+        gemms = [self.inner(dict(zip(self.knobs, each, strict=True))) for each in configs]
+        choices = inner_choices(self, hardware, staging.gemm.variant).around(gemms)
+        return self._offer(choices, problem, staging)
+
+    def _offer(self, choices: Sequence[Choice], problem: Conv, staging: Staging) -> list[Offer]:
+        product = Product(staging.gemm, problem.n // staging.images, staging.keeps_fp32)
+        return [Offer(choices, self.copies(problem, staging), product)]
 
 
 class TritonGemmBasedConv(GemmBasedConv, TritonConvFamily):

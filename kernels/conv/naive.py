@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from tilecast.hardware_models.hardware import Hardware
-from tilecast.kernels.conv.addressing import element, elements, pair, tensor
-from tilecast.kernels.conv.family import BestGemms, Configs, Passes, Stream, TritonConvFamily
+from tilecast.kernels.conv.addressing import element, pair, tensor
+from tilecast.kernels.conv.family import Stream, TritonConvFamily
 from tilecast.kernels.conv.problem import FORWARD, Conv
 from tilecast.kernels.family import Config
 from tilecast.kernels.launch import Arguments, Launch, launch_of, number
-from tilecast.kernels.tiling import ceil_div, grid_shortfall
+from tilecast.kernels.tiling import Row, ceil_div, grid_shortfall
 
 _BLOCK, _BLOCK_TERMS, _WARPS = 32, 32, 8
 # Nearly all of it is 64-bit index arithmetic.
@@ -25,22 +25,19 @@ class Naive(TritonConvFamily):
             return reason
         return super().refusal(problem, hardware)
 
-    def space(self, problem: Conv, hardware: Hardware, best_gemms: BestGemms) -> Configs:
-        return [()]
-
-    def passes_of(self, configs: Configs, problem: Conv, hardware: Hardware) -> Passes:
+    def streams(self, config: Row, problem: Conv, hardware: Hardware) -> list[Stream]:
         itemsize, blocks = element(problem).itemsize, _blocks(problem)
         steps = ceil_div(problem.terms, _BLOCK_TERMS)
         terms = float(blocks * _BLOCK * steps * _BLOCK_TERMS)
-        moved = sum(elements(problem, name) for name in "xwy") * itemsize
+        moved = sum(problem.elements.values()) * itemsize
         loaded, flops = 2 * terms * itemsize, terms * _FLOPS_PER_TERM
-        return [[Stream(moved, loaded, flops, blocks, itemsize, steps)]]
+        return [Stream(moved, loaded, flops, blocks, itemsize, steps)]
 
     def launches(
         self, config: Config, problem: Conv, hardware: Hardware, bias: bool = False
     ) -> list[Launch]:
         p, written = problem, problem.roles[2]
-        counts = {"size": elements(p, written), "terms": p.terms, "groups": p.groups}
+        counts = {"size": p.elements[written], "terms": p.terms, "groups": p.groups}
         counts |= {"channels": p.c // p.groups, "filters": p.k // p.groups}
         arguments: Arguments = {
             **{name: tensor(p, name) for name in "abc"},
@@ -61,4 +58,4 @@ class Naive(TritonConvFamily):
 
 
 def _blocks(problem: Conv) -> int:
-    return int(ceil_div(elements(problem, problem.roles[2]), _BLOCK))
+    return int(ceil_div(problem.elements[problem.roles[2]], _BLOCK))

@@ -137,7 +137,7 @@ class Conv(Contraction):
                 f"a {_crossed(self.filter)} filter leaves no output of a {_crossed(self.size)} "
                 "image; check the padding and the dilation"
             )
-        if max(map(math.prod, self.shapes.values())) > MAX_ELEMENTS:
+        if max(self.elements.values()) > MAX_ELEMENTS:
             raise InvalidInputError("these sizes give a tensor of over 2^40 elements; check them")
 
     @cached_property
@@ -163,6 +163,11 @@ class Conv(Contraction):
             return {name: (count, *rest, depth) for name, (count, depth, rest) in tensors.items()}
         return {name: (count, depth, *rest) for name, (count, depth, rest) in tensors.items()}
 
+    @cached_property
+    def elements(self) -> dict[str, int]:
+        """The number of elements in `x`, `w` and `y`."""
+        return {name: math.prod(shape) for name, shape in self.shapes.items()}
+
     @property
     def roles(self) -> tuple[str, str, str]:
         """The names, among `x`, `w` and `y`, of the operands `a`, `b` and `c`."""
@@ -170,8 +175,8 @@ class Conv(Contraction):
 
     @property
     def flops(self) -> int:
-        pixels = math.prod(self.size if self.transposed else self.out_size)
-        return 2 * self.n * pixels * self.k * (self.c // self.groups) * math.prod(self.filter)
+        image, channels = ("x", self.c) if self.transposed else ("y", self.k)
+        return 2 * self.elements[image] // channels * self.elements["w"]
 
     @property
     def terms(self) -> int:

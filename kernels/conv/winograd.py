@@ -20,18 +20,17 @@ from tilecast.kernels.conv.addressing import (
     suits_tensor_cores,
     vector_length,
 )
-from tilecast.kernels.conv.family import Configs, Passes, Stream
+from tilecast.kernels.conv.family import Stream
 from tilecast.kernels.conv.inner_gemm import (
     ROOM_BYTES,
     Staging,
     TritonGemmBasedConv,
     in_fewest_chunks,
 )
-from tilecast.kernels.conv.problem import BACKWARD_DATA, FORWARD, Conv, Extents
+from tilecast.kernels.conv.problem import BACKWARD_DATA, FORWARD, ROLES, Conv, Extents
 from tilecast.kernels.family import Config, Tolerance
 from tilecast.kernels.gemm.problem import Gemm
 from tilecast.kernels.launch import Arguments, Launch, Passed, buffer, launch_of, number
-from tilecast.kernels.tiling import ceil_div
 
 _PLACES, _TAPS = 16, 9
 _THREADS = 128
@@ -68,8 +67,8 @@ class Winograd(TritonGemmBasedConv):
     room_bytes = ROOM_BYTES
 
     def refusal(self, problem: Conv, hardware: Hardware) -> str | None:
-        is_suited = (problem.filter, problem.stride, problem.dilation) == ((3, 3), (1, 1), (1, 1))
-        if problem.direction == self.direction and problem.is_plain and not is_suited:
+        is_suited = problem.filter == (3, 3) and problem.stride == problem.dilation == (1, 1)
+        if not is_suited and problem.direction == self.direction and problem.is_plain:
             return "takes only 3x3 filters with a stride and a dilation of 1"
         return super().refusal(problem, hardware)
 
@@ -93,14 +92,11 @@ class Winograd(TritonGemmBasedConv):
             launches.append(_image_launch(problem, plan, written, chunk, bias))
         return launches
 
-    def passes_of(self, configs: Configs, problem: Conv, hardware: Hardware) -> Passes:
-        plan = self.staging(problem)
-        chunks = problem.n // plan.images
-        transforms = [_transform(problem, plan, name, chunks) for name in problem.roles]
-        return [[*transforms, self.product(configs, plan, chunks, hardware)]]
+    def copies(self, problem: Conv, plan: WinogradPlan) -> list[Stream]:
+        return [_transform(problem, plan, name) for name in problem.roles]
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=8)
 def _plan_that_fits(problem: Conv, room_bytes: int) -> WinogradPlan:
     # A tile has 16 places for four pixels.
     pixels = math.prod(_size(problem, problem.roles[2]))
@@ -143,27 +139,30 @@ def _access_width(problem: Conv, tensor: str) -> int:
     return vector if problem.layout == "NHWC" and _channels(problem, tensor) % vector == 0 else 1
 
 
-def _block(problem: Conv, tensor: str) -> tuple[int, int]:
-    """Returns a block's rows and depth. NCHW has depth 1, or a warp would straddle channels."""
+def _block(problem: Conv, tensor: str, run: int) -> tuple[int, int]:
+    """Returns a block's rows and depth, given the width of its accesses.
+
+    NCHW has depth 1, or a warp would straddle channels.
+    """
     if problem.layout == "NCHW" and tensor != "w":
         return _THREADS, 1
-    run = _access_width(problem, tensor)
     depth = 8 * run if run > 1 else 32
     return _THREADS * run // depth, depth
 
 
-def _blocks(problem: Conv, plan: WinogradPlan, tensor: str) -> int:
-    depths, (block_rows, block_depth) = plan.depths, _block(problem, tensor)
+def _blocks(problem: Conv, plan: WinogradPlan, tensor: str, run: int) -> int:
+    depths, (block_rows, block_depth) = plan.depths, _block(problem, tensor, run)
     rows, depth = (depths["y"], depths["x"]) if tensor == "w" else (plan.rows, depths[tensor])
-    return problem.groups * int(ceil_div(rows, block_rows) * ceil_div(depth, block_depth))
+    return -rows // block_rows * (-depth // block_depth) * problem.groups
 
 
 def _launch(
     problem: Conv, plan: WinogradPlan, tensor: str, kernel: str, arguments: Arguments
 ) -> Launch:
-    blocking = dict(zip(("block_rows", "block_depth"), _block(problem, tensor), strict=True))
+    run = _access_width(problem, tensor)
+    blocking = dict(zip(("block_rows", "block_depth"), _block(problem, tensor, run), strict=True))
     arguments = {**arguments, **blocking, "channels_last": problem.layout == "NHWC"}
-    return launch_of(f"conv_winograd.{kernel}", (_blocks(problem, plan, tensor), 1), arguments)
+    return launch_of(f"conv_winograd.{kernel}", (_blocks(problem, plan, tensor, run), 1), arguments)
 
 
 def _matrices(problem: Conv, plan: WinogradPlan, tensor: str) -> Passed:
@@ -219,13 +218,12 @@ def _image_launch(
     return _launch(problem, plan, tensor, "transform_images", arguments)
 
 
-def _transform(problem: Conv, plan: WinogradPlan, tensor: str, chunks: int) -> Stream:
+def _transform(problem: Conv, plan: WinogradPlan, tensor: str) -> Stream:
     """Describes the transform of one tensor. That of the filters serves every chunk."""
     itemsize, staged = element(problem).itemsize, plan.parts[tensor]
-    repeats = 1 if tensor == "w" else chunks
-    own = math.prod(problem.shapes[tensor]) * itemsize // repeats
+    repeats, run = 1 if tensor == "w" else problem.n // plan.images, _access_width(problem, tensor)
+    own = problem.elements[tensor] * itemsize // repeats
     # The input's tiles overlap, so that each pixel is read four times.
-    accessed = staged + (staged if tensor == problem.roles[0] else own)
-    flops, blocks = _FLOPS * staged / (_PLACES * itemsize), _blocks(problem, plan, tensor)
-    access_bytes = _access_width(problem, tensor) * itemsize
-    return Stream(staged + own, accessed, flops, blocks, access_bytes, repeats=repeats)
+    accessed = staged + (staged if tensor == ROLES[problem.direction][0] else own)
+    flops, blocks = _FLOPS * staged / (_PLACES * itemsize), _blocks(problem, plan, tensor, run)
+    return Stream(staged + own, accessed, flops, blocks, run * itemsize, 1, repeats)

@@ -14,18 +14,14 @@ import numpy as np
 
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
-from tilecast.kernels.conv.family import Configs, ConvFamily, Product, Stream
+from tilecast.kernels.conv.family import Choice, ConvFamily, Offer, Product, Stream
 from tilecast.kernels.conv.problem import Conv
 from tilecast.kernels.dtypes import DTYPES
-from tilecast.kernels.family import Family
 from tilecast.kernels.gemm.problem import VECTOR_BYTES, Gemm
 from tilecast.kernels.tiling import PARTIAL_SUM_BYTES, Column, Tiling
 from tilecast.predictor.analytical import gemm as analytical
 from tilecast.predictor.network import Floats
 from tilecast.predictor.program import Program
-
-# Families, each with some of its configs.
-Offers = Sequence[tuple[Family, Configs]]
 
 
 class ConvConstants(NamedTuple):
@@ -80,61 +76,61 @@ class ConvCost(NamedTuple):
     terms: ConvTerms
     # The occupancy, waves and fills of each candidate's longest pass.
     schedule: dict[str, Column]
-    shared_bytes: Column
 
     @classmethod
     def of(cls, table: Any) -> ConvCost:
         """From the rows that `ROWS` names."""
-        terms, schedule = table[1 : -len(_SCHEDULE) - 1], table[-len(_SCHEDULE) - 1 : -1]
-        schedules = dict(zip(_SCHEDULE, schedule, strict=True))
-        return cls(table[0], ConvTerms(*terms), schedules, table[-1])
+        terms, schedule = table[1 : -len(_SCHEDULE)], table[-len(_SCHEDULE) :]
+        return cls(table[0], ConvTerms(*terms), dict(zip(_SCHEDULE, schedule, strict=True)))
 
 
-ROWS = ("total_us", *ConvTerms._fields, *_SCHEDULE, "shared_bytes")
+ROWS = ("total_us", *ConvTerms._fields, *_SCHEDULE)
 _NO_MODEL = np.zeros((len(ROWS), 1), np.float32)
 _Rows = dict[str, Column]
 
 
 def conv_cost(problem: Conv, candidates: Sequence[Candidate], hardware: Hardware) -> ConvCost:
     """Each candidate's predicted time, with the terms behind it."""
-    return ConvCost.of(costs_on(hardware).table(problem, offers_of(candidates)))
+    return ConvCost.of(costs_on(hardware).table(offers_of(candidates, problem, hardware)))
 
 
-def offers_of(candidates: Iterable[Candidate]) -> Offers:
-    runs = itertools.groupby(candidates, lambda each: each.family)
-    return [(family, [each.values for each in run]) for family, run in runs]
+def offers_of(candidates: Iterable[Candidate], problem: Conv, hardware: Hardware) -> list[Offer]:
+    """The candidates in the same order, with their passes."""
+    offers: list[Offer] = []
+    for family, run in itertools.groupby(candidates, lambda each: each.family):
+        if isinstance(family, ConvFamily):
+            offers += family.described([each.values for each in run], problem, hardware)
+        else:
+            offers += [Offer([Choice(each)]) for each in run]
+    return offers
 
 
 class ConvCosts:
-    """The model on one device. All the passes of a family's configs are one recorded program."""
+    """The model on one device. All the passes of an offer are one recorded program."""
 
     def __init__(self, hardware: Hardware) -> None:
         self._hardware, self._program = hardware, cache(self._recorded)
 
-    def table(self, problem: Conv, offers: Offers) -> Floats:
-        """The `ROWS`, with a column for each config."""
-        parts: list[Floats] = []
-        for family, configs in offers:
-            if isinstance(family, ConvFamily):
-                parts += map(self._cost, family.passes_of(configs, problem, self._hardware))
-            else:
-                parts += [_NO_MODEL] * len(configs)
-        return np.concatenate(parts, 1) if parts else _NO_MODEL[:, :0]
+    def table(self, offers: Sequence[Offer]) -> Floats:
+        """The `ROWS`, with a column for each choice."""
+        parts = [self._cost(*each) for each in offers] or [_NO_MODEL[:, :0]]
+        return np.concatenate(parts, 1) if len(parts) > 1 else parts[0]
 
-    def _cost(self, passes: list[Any]) -> Floats:
-        if not passes:
-            return _NO_MODEL
-        if type(last := passes[-1]) is Stream:
-            return self._program(len(passes), None).run(sum(passes, ()), None, None)
-        dtype = last.gemm.dtype
-        own = analytical.whole_sizes(last.gemm, DTYPES[dtype].itemsize) + last[2:]
-        program = self._program(len(passes) - 1, dtype)
-        return program.run(sum(passes[:-1], ()) + own, None, None, last.tilings)
+    def _cost(
+        self, choices: Sequence[Choice], streams: Sequence[Stream], product: Product | None
+    ) -> Floats:
+        numbers: tuple[Any, ...] = sum(streams, ())
+        if product is None:
+            program = self._program(len(streams), None) if streams else None
+            return program.run(numbers, None, None) if program else _NO_MODEL
+        dtype, tilings = product.gemm.a_type, [each.tiling for each in choices]
+        numbers += analytical.whole_sizes(product.gemm, DTYPES[dtype].itemsize) + product[1:]
+        return self._program(len(streams), dtype).run(numbers, None, None, tilings)
 
     def _recorded(self, streams: int, dtype: str | None) -> Program:
         """The cost of so many streams, and of a product if there is a `dtype`."""
         hardware, each = self._hardware, len(Stream._fields)
-        own = len(analytical.Sizes._fields) + len(Product._fields[2:])
+        own = len(analytical.Sizes._fields) + len(Product._fields[1:])
 
         def model(*given: Column) -> list[Column]:
             rest = given[streams * each :]
@@ -204,7 +200,7 @@ def _product(numbers: Sequence[Column], tiling: Tiling, dtype: str, hardware: Ha
     rows = cost.terms._asdict() | cost.schedule
     rows["dram"] = np.maximum(rows["dram"], rows["llc"])
     rows |= {"launch": rows["launch"] - launch_us, "total_us": cost.total_us - launch_us}
-    return rows | {"launches": 1, "repeats": repeats, "shared_bytes": tiling.shared_bytes}
+    return rows | {"launches": 1, "repeats": repeats}
 
 
 def _stream(stream: Stream, hardware: Hardware) -> _Rows:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import cached_property, lru_cache, partial
-from operator import attrgetter
+from collections.abc import Collection, Sequence
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,13 +12,11 @@ from numpy.typing import NDArray
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.catalogue import candidate_with_id, families_of
-from tilecast.kernels.conv.catalogue import conv_offers
-from tilecast.kernels.conv.family import ALGORITHMS
+from tilecast.kernels.conv.family import ALGORITHMS, BestGemms, Choice, Offer
 from tilecast.kernels.conv.problem import DIRECTIONS, Conv
 from tilecast.kernels.family import Family
-from tilecast.kernels.gemm.problem import Gemm
 from tilecast.kernels.tiling import Column
-from tilecast.predictor.analytical.conv import ROWS, ConvCost, Offers, costs_on, offers_of
+from tilecast.predictor.analytical.conv import ROWS, ConvCost, costs_on, offers_of
 from tilecast.predictor.correction import Corrections
 from tilecast.predictor.measurements import in_order
 from tilecast.predictor.network import Floats, Network
@@ -39,22 +36,21 @@ from tilecast.predictor.residual.conv_features import (
     of_candidate,
     of_problem,
 )
-from tilecast.predictor.residual.gemm import GemmRanker
+from tilecast.predictor.residual.conv_gemms import InnerGemms
 from tilecast.predictor.residual.model import CONV_KIND, ResidualModel
 from tilecast.predictor.residual.ranker import (
     CostTable,
     ResidualRanker,
     analytical_uncertainty,
 )
-from tilecast.predictor.residual.shipped import networks_for, shipped_model
+from tilecast.predictor.residual.shipped import networks_for
 from tilecast.predictor.selection import FIRST_PICKS, Answers, behind
 
-_CACHED_PROBLEMS, _CACHED_CONFIGS = 256, 4096
+_CACHED_PROBLEMS = 256
 # The analytical model's error on convolutions over that on GEMMs, measured on an H100.
 _WIDENING = 1.55
 # The first picks are among so many that one network of the ensemble puts first.
 _FINALISTS = 12
-_CANDIDATE = attrgetter("candidate")
 
 
 class _Predictor:
@@ -63,19 +59,11 @@ class _Predictor:
     def __init__(self, hardware: Hardware, networks: Sequence[Network]) -> None:
         self.costs, self._hardware = costs_on(hardware), hardware
         self.corrections = Corrections.trimmed(networks, INPUTS, _uncertainty(hardware))
-        self._described: dict[str, Callable[[tuple[Any, ...]], tuple[Any, ...]]] = {}
 
-    def inputs(self, problem: Conv, offers: Offers, table: Floats) -> tuple[Floats, Any]:
-        """What the corrections take, and the candidates, given their costs."""
-        described: list[tuple[Any, ...]] = []
-        for family, configs in offers:
-            if (describe := self._described.get(family.name)) is None:
-                describe = lru_cache(_CACHED_CONFIGS)(partial(_described, family))
-                self._described[family.name] = describe
-            described += map(describe, configs)
-        candidates, numbers = zip(*described, strict=True)
-        sizes = of_problem(problem, self._hardware)
-        return self._inputs.run(sizes, None, table, list(numbers)), candidates
+    def inputs(self, problem: Conv, choices: Sequence[Choice], table: Floats) -> Floats:
+        """What the corrections take, given the choices' costs."""
+        features = [each.features or _features(each) for each in choices]
+        return self._inputs.run(of_problem(problem, self._hardware), None, table, features)
 
     @cached_property
     def _inputs(self) -> Program:
@@ -87,13 +75,16 @@ class _Predictor:
         return Program(model, 1, PROBLEM_NUMBERS, len(ROWS) + CANDIDATE_NUMBERS)
 
 
-def _described(family: Family, values: tuple[Any, ...]) -> tuple[Candidate, bytes]:
-    return (candidate := Candidate(family, values)), of_candidate(candidate)
+def _features(choice: Choice) -> bytes:
+    choice.features = of_candidate(choice.candidate)
+    return choice.features
 
 
-def _contends(family: Any, problem: Conv, hardware: Hardware) -> bool:
-    """Whether the family's candidates may be among the first picks."""
-    return not (family.last_resort or family.is_long_shot(problem, hardware))
+def _choices(offers: Sequence[Offer]) -> list[Choice]:
+    choices: list[Choice] = []
+    for each in offers:
+        choices += each.choices
+    return choices
 
 
 class ConvRanker(ResidualRanker):
@@ -115,14 +106,12 @@ class ConvRanker(ResidualRanker):
     def rank(self, problem: Conv, k: int) -> Solutions:
         """The first picks, without listing the long shots. A longer answer needs the table."""
         if k <= FIRST_PICKS and (predictor := self._predictor):
-            hardware, families = self.hardware, self._by_direction[problem.direction]
-            contending = [each for each in families if _contends(each, problem, hardware)]
-            offers = conv_offers(contending, problem, hardware, self._best_gemms)
-            table = predictor.costs.table(problem, offers)
-            if table.shape[1] >= FIRST_PICKS:
-                inputs, candidates = predictor.inputs(problem, offers, table)
+            offers = self._offers(problem, contenders_only=True)
+            if len(choices := _choices(offers)) >= FIRST_PICKS:
+                inputs = predictor.inputs(problem, choices, predictor.costs.table(offers))
                 estimates = predictor.corrections.apply(inputs, None, _FINALISTS)
-                answers = Answers(candidates, table[-1].astype(np.int64).tolist())
+                candidates = [each.candidate for each in choices]
+                answers = Answers(candidates, [each.shared_bytes for each in choices])
                 return answers.top(problem, k, estimates, None)
         return super().rank(problem, k)
 
@@ -136,7 +125,7 @@ class ConvRanker(ResidualRanker):
     def table_among(self, problem: Conv, candidates: Collection[Candidate]) -> CostTable:
         running = [c for c in in_order(candidates) if not c.why_not(problem, self.hardware)]
         running.sort(key=lambda each: ALGORITHMS.index(getattr(each.family, "algorithm", "")))
-        return ConvCostTable(problem, running, self.hardware, self._networks, self._predictor)
+        return self._table_of(problem, offers_of(running, problem, self.hardware), running)
 
     def network_kind(self, problem: Conv) -> str:
         return CONV_KIND
@@ -167,26 +156,29 @@ class ConvRanker(ResidualRanker):
         return None
 
     def _new_table(self, problem: Conv) -> ConvCostTable:
-        hardware, families = self.hardware, self._by_direction[problem.direction]
-        offers = conv_offers(families, problem, hardware, self._best_gemms)
-        candidates = [Candidate(family, values) for family, each in offers for values in each]
-        return ConvCostTable(problem, candidates, hardware, self._networks, self._predictor)
+        offers = self._offers(problem, contenders_only=False)
+        return self._table_of(problem, offers, [each.candidate for each in _choices(offers)])
+
+    def _table_of(self, problem: Conv, offers: list[Offer], rows: list[Candidate]) -> ConvCostTable:
+        return ConvCostTable(problem, rows, offers, self.hardware, self._networks, self._predictor)
+
+    def _offers(self, problem: Conv, contenders_only: bool) -> list[Offer]:
+        hardware, offers = self.hardware, []
+        for family in self._by_direction[problem.direction]:
+            if contenders_only and (family.last_resort or family.is_long_shot(problem, hardware)):
+                continue
+            if not family.refusal(problem, hardware):
+                offers += family.offers(problem, hardware, self._best_gemms)
+        return offers
 
     @cached_property
     def _by_direction(self) -> dict[str, list[Any]]:
         self.model.warn_of(self.model.other_versions(self.families)[:1])
         return {way: [f for f in self.families if f.direction == way] for way in DIRECTIONS}
 
-    def _best_gemms(self, gemm: Gemm, count: int) -> Iterable[Candidate]:
-        """The GEMM kernels that a convolution's candidates are built on."""
-        if self.hardware.speeds:
-            return map(_CANDIDATE, self._gemms.rank(gemm, count))
-        return [each for each in self._gemms.unranked(gemm) if not each.family.last_resort][:count]
-
     @cached_property
-    def _gemms(self) -> GemmRanker:
-        # Always the shipped model's, so that a full search covers the same under any model.
-        return GemmRanker(shipped_model(self.hardware), self.hardware, CandidateOptions())
+    def _best_gemms(self) -> BestGemms:
+        return InnerGemms(self.hardware).best
 
 
 def _uncertainty(hardware: Hardware) -> float:
@@ -207,6 +199,7 @@ class ConvCostTable(CostTable):
         self,
         problem: Conv,
         candidates: Sequence[Candidate],
+        offers: Sequence[Offer],
         hardware: Hardware,
         networks: Sequence[Network],
         predictor: _Predictor | None,
@@ -215,8 +208,9 @@ class ConvCostTable(CostTable):
         self._problem, self._hardware, self._predictor = problem, hardware, predictor
         self._table: Floats = np.zeros((len(ROWS), len(candidates)))
         if predictor:
-            self._table = predictor.costs.table(problem, offers_of(candidates))
-        self.shared_bytes = self._table[-1].astype(np.int64).tolist()
+            self._table = predictor.costs.table(offers)
+        self._choices = _choices(offers)
+        self.shared_bytes = [each.shared_bytes for each in self._choices]
 
     def ranked(self, problem: Any, rows: NDArray[np.intp]) -> Ranked:
         times, uncertainties, unraised = self._estimates
@@ -249,13 +243,13 @@ class ConvCostTable(CostTable):
         problem, hardware, candidates = self._problem, self._hardware, self.candidates
         if not (self._predictor and candidates):
             return (np.zeros(len(candidates)),) * 3
-        offers, last = offers_of(candidates), self._last_resort
-        inputs = self._predictor.inputs(problem, offers, self._table)[0]
-        apply = self._predictor.corrections.apply
+        inputs = self._predictor.inputs(problem, self._choices, self._table)
+        apply, last = self._predictor.corrections.apply, self._last_resort
         unraised, uncertainties = apply(inputs, None)
         unraised[last], uncertainties[last] = self._table[0, last], _uncertainty(hardware)
-        contends = [_contends(each.family, problem, hardware) for each in candidates]
-        contenders = np.flatnonzero((unraised > 0) & contends)
+        families: list[Any] = [each.family for each in candidates]
+        is_long_shot = np.array([each.is_long_shot(problem, hardware) for each in families])
+        contenders = np.flatnonzero((unraised > 0) & ~(last | is_long_shot))
         if len(contenders) < FIRST_PICKS:
             return unraised, uncertainties, unraised
         screened = apply(inputs.take(contenders, -1), None, _FINALISTS)[0]

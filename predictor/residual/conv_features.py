@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from math import gcd, prod
 from operator import itemgetter
+from struct import Struct
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -57,6 +58,7 @@ NAMES = (
     *_OTHERS,
 )
 REACH = np.array([(_PROBLEM_REACH | _FLAG_REACH).get(name, 0) for name in NAMES], np.float32)
+_PACK_KNOBS = Struct(f"{len(_KNOBS + _OTHERS)}f").pack
 _SHARED = len(_PROBLEM_REACH) + len(_FLAG_REACH)
 INPUTS = Inputs(range(_SHARED), range(_SHARED, len(NAMES)), (), REACH)
 
@@ -109,17 +111,17 @@ def of_problem(p: Conv, hardware: Hardware) -> tuple[int, ...]:
 
 def of_candidate(candidate: Candidate) -> bytes:
     """One-hot flags for its algorithm and for the GEMM that it is built on, and then its knobs."""
-    values = candidate.values
-    kinds, knobs = _layout(candidate.family, *(each for each in values[:2] if type(each) is str))
-    return packed(kinds + knobs((*values, 0)))
+    values = (*candidate.values, 0)
+    flags, knobs = _layout(candidate.family, values[0] if type(values[0]) is str else None)
+    return flags + _PACK_KNOBS(*knobs(values))
 
 
 @cache
-def _layout(family: Family, *texts: str) -> tuple[tuple[bool, ...], Callable[[Any], Any]]:
+def _layout(family: Family, gemm: str | None) -> tuple[bytes, Callable[[Any], Any]]:
     """The flags, and what picks the knobs from a config's values, which a 0 must follow."""
-    own = (getattr(family, "algorithm", None), *texts)
+    own = (getattr(family, "algorithm", None), gemm)
     knobs = enumerate(family.knobs.items())
     places = {name: at for at, (name, legal) in knobs if not isinstance(legal[0], str)}
     named = [places.pop(name, -1) for name in _KNOBS]
     others = [*places.values(), *[-1] * len(_OTHERS)][: len(_OTHERS)]
-    return tuple(name in own for name in _ALGORITHMS + _GEMMS), itemgetter(*named, *others)
+    return packed([name in own for name in _ALGORITHMS + _GEMMS]), itemgetter(*named, *others)

@@ -1,10 +1,12 @@
 """What the tests of the families around a GEMM, and of those in libraries, share."""
 
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 
 from tilecast import Gemm, Selector
+from tilecast.kernels.conv.inner_configs import inner_choices
 from tilecast.kernels.family import Buffers
 from tilecast.kernels.tiling import Tiling
 
@@ -14,16 +16,13 @@ def _selector(hardware):
     return Selector(hardware, model="none")
 
 
-def best_gemms_on(hardware):
-    def best(gemm, count):
-        return [each.candidate for each in _selector(hardware).find_top_solutions(gemm, count)]
-
-    return best
-
-
 def offered(family, problem, hardware):
-    rows = family.space(problem, hardware, best_gemms_on(hardware))
-    return [dict(zip(family.knobs, row, strict=True)) for row in rows]
+    def best_gemms(family, gemm, count):
+        best = [each.candidate for each in _selector(hardware).find_top_solutions(gemm, count)]
+        return inner_choices(family, hardware, gemm.variant).around(best)
+
+    offers = family.offers(problem, hardware, best_gemms)
+    return [choice.candidate.config for each in offers for choice in each.choices]
 
 
 def config_of(family, gemm, **knobs):
@@ -32,9 +31,10 @@ def config_of(family, gemm, **knobs):
 
 
 def product(family, configs, problem, hardware):
-    (passes,) = family.passes_of([tuple(each.values()) for each in configs], problem, hardware)
-    made = passes[-1]
-    return made._replace(tilings=[Tiling(*np.frombuffer(each, "f4")) for each in made.tilings])
+    """The product that the configs share, with each one's tiling."""
+    (offer,) = family.described([tuple(each.values()) for each in configs], problem, hardware)
+    tilings = [Tiling(*np.frombuffer(each.tiling, "f4")) for each in offer.choices]
+    return SimpleNamespace(**offer.product._asdict(), tilings=tilings)
 
 
 def usual_tolerance(problem, factor=1.0):

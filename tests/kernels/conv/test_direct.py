@@ -65,7 +65,7 @@ def test_every_space_is_small_and_applies_and_is_predicted(direction):
 def test_the_model_prefers_it_only_for_thin_groups(direction, layout):
     def best(problem):
         families = Direct(direction), ImplicitGemm(direction)
-        offered = [Candidate(f, row) for f in families for row in f.space(problem, H100, None)]
+        offered = [Candidate(f, (*c.values(),)) for f in families for c in configs(f, problem)]
         return offered[conv_cost(problem, offered, H100).total_us.argmin()].family.algorithm
 
     assert best(depthwise(88, 28, direction=direction, layout=layout)) == "direct"

@@ -7,6 +7,7 @@ import pickle
 import numpy as np
 
 from tests.kernels.conv.geometries import conv_operands, interpreted
+from tests.kernels.conv.staged import offered
 from tests.operands import ERRORS
 from tilecast import load_hardware
 from tilecast.kernels.conv.problem import FORWARD
@@ -29,8 +30,7 @@ print(json.dumps(found))
 
 
 def configs(family, problem, hardware=H100):
-    rows = family.space(problem, hardware, None)
-    return [dict(zip(family.knobs, row, strict=True)) for row in rows]
+    return offered(family, problem, hardware)
 
 
 def operands(problem, bias):
