@@ -12,6 +12,7 @@ import numpy as np
 
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
+from tilecast.kernels.conv.choice import Choice, features_of
 from tilecast.kernels.conv.problem import DIRECTIONS, SHORT_DIRECTIONS, Conv
 from tilecast.kernels.family import Config, Family, TritonFamily
 from tilecast.kernels.gemm.problem import Gemm
@@ -19,8 +20,8 @@ from tilecast.kernels.tiling import Column, Row, Tiling
 
 # The order in which families are visited, which also settles ties.
 ALGORITHMS = ("implicit_gemm", "gemm", "winograd", "fft", "direct", "naive", "torch")
-# Given a family, a GEMM and a count, returns its `InnerChoice`s around the fastest GEMM kernels.
-BestGemms = Callable[[Family, Gemm, int], Iterable[Any]]
+# Given a family, a GEMM and a count, returns its choices around the fastest GEMM kernels.
+BestGemms = Callable[[Family, Gemm, int], Iterable[Choice]]
 # Configs, each as its knob values in the order of the family's `knobs`.
 Configs = Iterable[tuple[Any, ...]]
 
@@ -63,18 +64,6 @@ class Stream(NamedTuple):
     launches: Column = 1
     # Contiguous bytes in one row of a block's tile. Short runs waste part of each cache line.
     run_bytes: Column = math.inf
-
-
-class Choice:
-    """A candidate with its numbers that depend on no size. Layers of one kind share it."""
-
-    __slots__ = ("candidate", "features", "shared_bytes", "tiling")
-
-    def __init__(self, candidate: Candidate, tiling: bytes = b"", shared_bytes: int = 0) -> None:
-        """`tiling` is the `Tiling` of its product, `packed`."""
-        self.candidate, self.tiling, self.shared_bytes = candidate, tiling, shared_bytes
-        # The learned correction keeps its inputs here, once it has met the choice.
-        self.features = b""
 
 
 class Offer(NamedTuple):
@@ -148,7 +137,7 @@ class ConvFamily(Family):
 
 @lru_cache(maxsize=4096)
 def _alone(family: Family, config: Row) -> Sequence[Choice]:
-    return (Choice(Candidate(family, config)),)
+    return (Choice(candidate := Candidate(family, config), features_of(candidate)),)
 
 
 class TritonConvFamily(ConvFamily, TritonFamily):

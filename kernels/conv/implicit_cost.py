@@ -15,7 +15,8 @@ from tilecast.kernels.conv.addressing import (
     element,
     vector,
 )
-from tilecast.kernels.conv.family import Choice, Stream, one_by_one, packed
+from tilecast.kernels.conv.choice import FEATURES, Choice, features_of
+from tilecast.kernels.conv.family import Stream, one_by_one, packed
 from tilecast.kernels.conv.implicit_plan import (
     ImplicitPlan,
     Loop,
@@ -37,7 +38,6 @@ from tilecast.kernels.tiling import (
 # A config's first knobs, which decide its binary. The others are `split_k` and `repack`.
 SHAPE = ("block_m", "block_n", "block_k", "num_warps", "num_stages")
 _STAGING_BYTES_PER_WARP = 8192
-_SPLIT_K = Tiling._fields.index("split_k")
 
 
 class ImplicitConstants(NamedTuple):
@@ -106,19 +106,24 @@ class Shape(dict[int, Choice]):
         """`tilings` are those without split-K and with it."""
         self._family, self.knobs, self._repack, self._tilings = family, knobs, repack, tilings
         # Only `split_k` itself tells more splits apart, and packing the rest again is slow.
-        self._parts = [
-            (packed(each[:_SPLIT_K]), packed(each[_SPLIT_K + 1 :]), int(each.shared_bytes))
-            for each in tilings
-        ]
+        self._features = _cut(features_of(Candidate(family, (*knobs, 1, repack))), FEATURES)
+        self._parts = [(*_cut(packed(t), Tiling._fields), int(t.shared_bytes)) for t in tilings]
 
     def tiling(self, splits: int) -> Tiling:
         return self._tilings[splits > 1]._replace(split_k=float(splits))
 
     def __missing__(self, splits: int) -> Choice:
-        before, after, shared_bytes = self._parts[splits > 1]
+        (before, after, shared_bytes), between = self._parts[splits > 1], pack("f", splits)
         candidate = Candidate(self._family, (*self.knobs, splits, self._repack))
-        self[splits] = choice = Choice(candidate, before + pack("f", splits) + after, shared_bytes)
+        features, tiling = between.join(self._features), before + between + after
+        self[splits] = choice = Choice(candidate, features, tiling, shared_bytes)
         return choice
+
+
+def _cut(numbers: bytes, names: Sequence[str]) -> tuple[bytes, bytes]:
+    """The `packed` numbers before `split_k`, and those after it."""
+    start = 4 * names.index("split_k")
+    return numbers[:start], numbers[start + 4 :]
 
 
 class Shapes:

@@ -14,9 +14,9 @@ from tilecast.kernels.conv.addressing import (
     sum_partials,
     tensor,
 )
+from tilecast.kernels.conv.choice import Choice
 from tilecast.kernels.conv.family import (
     BestGemms,
-    Choice,
     Configs,
     Offer,
     Product,

@@ -29,6 +29,7 @@ _REGION_BYTES = 256
 _FEW_CHANNELS = 4
 # An operand whose loads are already this wide gains too little from a copy.
 _WIDE_ENOUGH_BYTES = 8
+# The most elements in an access, of any dtype.
 _LONGEST_VECTOR = 8
 _COPY_TILE = 4096
 _COPY_CHANNELS = (4, 16, 64)

@@ -10,7 +10,7 @@ from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.conv.addressing import (
     power_of_two,
 )
-from tilecast.kernels.conv.family import Choice
+from tilecast.kernels.conv.choice import Choice
 from tilecast.kernels.conv.implicit_cost import SHAPE, Shape, Shapes, accesses
 from tilecast.kernels.conv.implicit_plan import (
     ImplicitPlan,

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, lru_cache
+from operator import itemgetter
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
+
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
-from tilecast.kernels.conv.family import Choice, one_by_one, packed
+from tilecast.kernels.conv.choice import Choice, features_of
 from tilecast.kernels.family import Config, Family
 from tilecast.kernels.gemm.catalogue import FAMILIES, candidates_for
 from tilecast.kernels.gemm.family import TiledFamily, tiling_of
@@ -43,31 +46,16 @@ def gemm_named_by(config: Config) -> Candidate:
     return Candidate(family, tuple(int(config[knob]) for knob in family.knobs))
 
 
-class InnerChoice(Choice):
-    """A choice with what decides whether its GEMM suits the staged matrices."""
-
-    __slots__ = ("fp32_refusal", "partials", "scratch_bytes")
-
-    def __init__(self, family: Family, gemm: Candidate, t: Tiling, hardware: Hardware) -> None:
-        config = dict.fromkeys(family.knobs, 0) | gemm.config | {"gemm": gemm.kernel}
-        super().__init__(Candidate(family, tuple(config.values())), packed(t), int(t.shared_bytes))
-        # Its workspace: so many bytes, and so many split-K partials.
-        self.scratch_bytes = int(t.scratch_bytes)
-        self.partials = int(t.split_k) if t.split_k > 1 else 0
-        # Why it cannot leave its sums in fp32, if it cannot.
-        self.fp32_refusal = _fp32_refusal(gemm, t, hardware)
-
-
 class InnerChoices:
     """A family's choices for one variant of its GEMM."""
 
     def __init__(self, family: Family, hardware: Hardware, variant: Variant) -> None:
         self._family, self._hardware, self._variant = family, hardware, variant
-        self._known: dict[tuple[str, Row], InnerChoice] = {}
+        self._known: dict[tuple[str, Row], Choice] = {}
         # The whole catalogue takes little longer than one candidate.
         self._add(candidates_for(hardware, variant))
 
-    def around(self, gemms: Sequence[Candidate]) -> list[InnerChoice]:
+    def around(self, gemms: Sequence[Candidate]) -> list[Choice]:
         """The choice for each GEMM. A stored winner, or a model's, need not be in the catalogue."""
         try:
             return [self._known[each.family.name, each.values] for each in gemms]
@@ -76,21 +64,41 @@ class InnerChoices:
             return self.around(gemms)
 
     def _add(self, gemms: Sequence[Candidate]) -> None:
-        tilings = one_by_one(tiling_of(gemms, self._hardware, self._variant))
-        for gemm, tiling in zip(gemms, tilings, strict=True):
-            choice = InnerChoice(self._family, gemm, tiling, self._hardware)
-            self._known[gemm.family.name, gemm.values] = choice
+        t = tiling_of(gemms, self._hardware, self._variant)
+        sizes = (t.shared_bytes, t.scratch_bytes, t.split_k * (t.split_k > 1))
+        rows = zip(
+            gemms,
+            map(bytes, np.array(t, np.float32).T.copy()),
+            np.array(sizes, np.int64).T.tolist(),
+            _fp32_refusals(gemms, t, self._hardware),
+            strict=True,
+        )
+        for gemm, tiling, (shared, scratch, partials), refusal in rows:
+            values = _joint_values(self._family, gemm.family)((*gemm.values, gemm.kernel, 0))
+            own = Candidate(self._family, values)
+            choice = Choice(own, features_of(own), tiling, shared, scratch, partials, refusal)
+            self._known[gemm.kernel, gemm.values] = choice
 
 
 inner_choices = lru_cache(maxsize=64)(InnerChoices)
 
 
-def _fp32_refusal(gemm: Candidate, tiling: Tiling, hardware: Hardware) -> str | None:
-    if isinstance(gemm.family, TritonSpecialised) and tiling.split_k == 1:
-        return "its GEMM's sums must stay in fp32, which this kernel does only when split"
-    if isinstance(gemm.family, TritonPersistent) and hardware.is_hopper:
-        # The persistent kernel stages C's tile in shared memory, at two more bytes an element.
-        need = tiling.shared_bytes + 2 * tiling.block_m * tiling.block_n
-        if need > hardware.limits.shared_bytes_per_block:
-            return "its GEMM's sums must stay in fp32, and then do not fit shared memory"
-    return None
+@cache
+def _joint_values(family: Family, gemm: Family) -> Callable[[tuple[Any, ...]], Any]:
+    """What picks the family's values from a GEMM's, which its name and a 0 must follow."""
+    names = [*gemm.knobs, "gemm"]
+    return itemgetter(*(names.index(knob) if knob in names else -1 for knob in family.knobs))
+
+
+def _fp32_refusals(
+    gemms: Sequence[Candidate], t: Tiling, hardware: Hardware
+) -> Iterator[str | None]:
+    # The persistent kernel stages C's tile in shared memory, at two more bytes an element.
+    overflows = t.shared_bytes + 2 * t.block_m * t.block_n > hardware.limits.shared_bytes_per_block
+    for gemm, splits, overflow in zip(gemms, t.split_k.tolist(), overflows.tolist(), strict=True):
+        if splits == 1 and isinstance(gemm.family, TritonSpecialised):
+            yield "its GEMM's sums must stay in fp32, which this kernel does only when split"
+        elif overflow and isinstance(gemm.family, TritonPersistent) and hardware.is_hopper:
+            yield "its GEMM's sums must stay in fp32, and then do not fit shared memory"
+        else:
+            yield None

@@ -9,6 +9,8 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import filterfalse
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from tilecast.hardware_models.errors import InvalidInputError
@@ -16,9 +18,9 @@ from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.catalogue import kernel_versions
 from tilecast.kernels.conv.addressing import rounded_up
+from tilecast.kernels.conv.choice import Choice
 from tilecast.kernels.conv.family import (
     BestGemms,
-    Choice,
     Configs,
     ConvFamily,
     Offer,
@@ -51,6 +53,7 @@ MOST_CHUNK_ELEMENTS = 2**30
 _PART_ALIGNMENT = 256
 # How many GEMM candidates to look through if the top few cannot be used.
 _LONGER_LISTS = (80, 256)
+_FP32_REFUSAL = attrgetter("fp32_refusal")
 
 
 @dataclass
@@ -88,6 +91,7 @@ def in_fewest_chunks(
     """
     count, most = problem.n, MOST_CHUNK_ELEMENTS // image_elements(problem) or 1
     likely = room_bytes // image_bytes if image_bytes else count
+    # Most batches fit whole, and listing the divisors takes as long as planning.
     if count <= min(most, likely) and (plan := plan_for(count)).size_bytes <= room_bytes:
         return plan
     small = [each for each in range(1, math.isqrt(count) + 1) if count % each == 0]
@@ -166,14 +170,12 @@ class GemmBasedConv(ConvFamily):
         partial_bytes = PARTIAL_SUM_BYTES * gemm.batch * gemm.m * gemm.n
         # Many of the fastest cannot keep their sums in fp32.
         for count in _LONGER_LISTS if keeps_fp32 else (self.offered, *_LONGER_LISTS):
-            usable = []
-            for each in best_gemms(self, gemm, count):
-                fits = each.scratch_bytes + each.partials * partial_bytes <= room
-                if fits and not (keeps_fp32 and each.fp32_refusal):
-                    usable.append(each)
-                    if len(usable) == self.offered:
-                        return self._offer(usable, problem, staging)
-        return self._offer(usable, problem, staging) if usable else []
+            best = best_gemms(self, gemm, count)
+            best = filterfalse(_FP32_REFUSAL, best) if keeps_fp32 else best
+            usable = [e for e in best if e.scratch_bytes + e.partials * partial_bytes <= room]
+            if len(usable) >= self.offered:
+                break
+        return self._offer(usable[: self.offered], problem, staging) if usable else []
 
     def described(self, configs: Configs, problem: Conv, hardware: Hardware) -> list[Offer]:
         staging = self.staging(problem)

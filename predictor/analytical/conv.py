@@ -14,7 +14,8 @@ import numpy as np
 
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
-from tilecast.kernels.conv.family import Choice, ConvFamily, Offer, Product, Stream
+from tilecast.kernels.conv.choice import Choice, features_of
+from tilecast.kernels.conv.family import ConvFamily, Offer, Product, Stream
 from tilecast.kernels.conv.problem import Conv
 from tilecast.kernels.dtypes import DTYPES
 from tilecast.kernels.gemm.problem import VECTOR_BYTES, Gemm
@@ -101,7 +102,7 @@ def offers_of(candidates: Iterable[Candidate], problem: Conv, hardware: Hardware
         if isinstance(family, ConvFamily):
             offers += family.described([each.values for each in run], problem, hardware)
         else:
-            offers += [Offer([Choice(each)]) for each in run]
+            offers += [Offer([Choice(each, features_of(each))]) for each in run]
     return offers
 
 

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from tilecast.hardware_models.hardware import Hardware
 from tilecast.kernels.candidate import Candidate
 from tilecast.kernels.catalogue import candidate_with_id, families_of
-from tilecast.kernels.conv.family import ALGORITHMS, BestGemms, Choice, Offer
+from tilecast.kernels.conv.choice import Choice
+from tilecast.kernels.conv.family import ALGORITHMS, BestGemms, Offer
 from tilecast.kernels.conv.problem import DIRECTIONS, Conv
 from tilecast.kernels.family import Family
 from tilecast.kernels.tiling import Column
@@ -33,7 +34,6 @@ from tilecast.predictor.residual.conv_features import (
     PROBLEM_NUMBERS,
     REACH,
     conv_features,
-    of_candidate,
     of_problem,
 )
 from tilecast.predictor.residual.conv_gemms import InnerGemms
@@ -62,7 +62,7 @@ class _Predictor:
 
     def inputs(self, problem: Conv, choices: Sequence[Choice], table: Floats) -> Floats:
         """What the corrections take, given the choices' costs."""
-        features = [each.features or _features(each) for each in choices]
+        features = [each.features for each in choices]
         return self._inputs.run(of_problem(problem, self._hardware), None, table, features)
 
     @cached_property
@@ -73,11 +73,6 @@ class _Predictor:
             return self.corrections.inputs(cost.total_us, features)
 
         return Program(model, 1, PROBLEM_NUMBERS, len(ROWS) + CANDIDATE_NUMBERS)
-
-
-def _features(choice: Choice) -> bytes:
-    choice.features = of_candidate(choice.candidate)
-    return choice.features
 
 
 def _choices(offers: Sequence[Offer]) -> list[Choice]:
@@ -228,7 +223,7 @@ class ConvCostTable(CostTable):
 
     def features(self, problem: Any, cost: ConvCost, rows: Column) -> Floats:
         shared = np.array(of_problem(problem, self._hardware), np.float32)
-        own = columns_of(list(map(of_candidate, self.candidates)))
+        own = columns_of([each.features for each in self._choices])
         return stacked(conv_features(list(shared), list(own), cost), len(self.candidates)).T[rows]
 
     def cost(self, problem: Any) -> ConvCost | None:

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
 from math import gcd, prod
-from operator import itemgetter
-from struct import Struct
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tilecast.hardware_models.hardware import Hardware
-from tilecast.kernels.candidate import Candidate
-from tilecast.kernels.conv.family import packed
-from tilecast.kernels.family import Family
+from tilecast.kernels.conv.choice import FEATURES, FLAGS
 from tilecast.kernels.tiling import Column
 from tilecast.predictor.correction import Inputs
 from tilecast.predictor.program import log2
@@ -31,45 +26,21 @@ _PROBLEM_REACH = {
     "width_alignment": 0,
 }  # fmt: skip
 _FLAG_REACH = {"channels_last": 3, "backward_data": 4, "backward_weights": 4, "is_pointwise": 2}
-_ALGORITHMS = ("implicit_gemm", "gemm", "winograd", "fft", "direct")
-_GEMMS = ("triton_specialised", "triton_persistent", "triton_stream_k", "triton_skinny")
 _TERMS = ("launch", "compute", "loads", "l2", "dram", "latency", "epilogue", "sum", "transforms")
 _SCHEDULE = ("time", "occupancy", "waves", "tile_fill", "wave_fill")
-_KNOBS = (
-    "block_m",
-    "block_n",
-    "block_k",
-    "num_warps",
-    "num_stages",
-    "split_k",
-    "swapped",
-    "in_turn",
-)
-# A family's other knobs, in its own order.
-_OTHERS = ("first_other", "second_other", "third_other")
-NAMES = (
-    *_PROBLEM_REACH,
-    *_FLAG_REACH,
-    *_ALGORITHMS,
-    *_GEMMS,
-    *_TERMS,
-    *_SCHEDULE,
-    *_KNOBS,
-    *_OTHERS,
-)
+NAMES = (*_PROBLEM_REACH, *_FLAG_REACH, *FLAGS, *_TERMS, *_SCHEDULE, *FEATURES[len(FLAGS) :])
 REACH = np.array([(_PROBLEM_REACH | _FLAG_REACH).get(name, 0) for name in NAMES], np.float32)
-_PACK_KNOBS = Struct(f"{len(_KNOBS + _OTHERS)}f").pack
 _SHARED = len(_PROBLEM_REACH) + len(_FLAG_REACH)
 INPUTS = Inputs(range(_SHARED), range(_SHARED, len(NAMES)), (), REACH)
 
 
-# What `of_problem` and `of_candidate` give.
-PROBLEM_NUMBERS, CANDIDATE_NUMBERS = _SHARED, len((*_ALGORITHMS, *_GEMMS, *_KNOBS, *_OTHERS))
+# What `of_problem` gives, and what a choice has.
+PROBLEM_NUMBERS, CANDIDATE_NUMBERS = _SHARED, len(FEATURES)
 
 
 def conv_features(problem: Sequence[Column], own: Sequence[Column], cost: ConvCost) -> list[Column]:
     """The features that `NAMES` lists, from the numbers of a problem and of its candidates."""
-    sizes, kinds = len(_PROBLEM_REACH), len(_ALGORITHMS) + len(_GEMMS)
+    sizes, kinds = len(_PROBLEM_REACH), len(FLAGS)
     least = np.float32(1e-3)
     total_us = np.maximum(cost.total_us, least)
     schedule = (np.maximum(cost.schedule[name], least) for name in _SCHEDULE[1:])
@@ -107,21 +78,3 @@ def of_problem(p: Conv, hardware: Hardware) -> tuple[int, ...]:
         p.direction == "backward_weights",
         taps == stride == 1 and not any(p.padding),
     )
-
-
-def of_candidate(candidate: Candidate) -> bytes:
-    """One-hot flags for its algorithm and for the GEMM that it is built on, and then its knobs."""
-    values = (*candidate.values, 0)
-    flags, knobs = _layout(candidate.family, values[0] if type(values[0]) is str else None)
-    return flags + _PACK_KNOBS(*knobs(values))
-
-
-@cache
-def _layout(family: Family, gemm: str | None) -> tuple[bytes, Callable[[Any], Any]]:
-    """The flags, and what picks the knobs from a config's values, which a 0 must follow."""
-    own = (getattr(family, "algorithm", None), gemm)
-    knobs = enumerate(family.knobs.items())
-    places = {name: at for at, (name, legal) in knobs if not isinstance(legal[0], str)}
-    named = [places.pop(name, -1) for name in _KNOBS]
-    others = [*places.values(), *[-1] * len(_OTHERS)][: len(_OTHERS)]
-    return packed([name in own for name in _ALGORITHMS + _GEMMS]), itemgetter(*named, *others)

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from operator import attrgetter
 
 from tilecast.hardware_models.hardware import Hardware
-from tilecast.kernels.conv.inner_configs import InnerChoice, inner_choices
+from tilecast.kernels.conv.choice import Choice
+from tilecast.kernels.conv.inner_configs import inner_choices
 from tilecast.kernels.family import Family
 from tilecast.kernels.gemm.problem import Gemm
 from tilecast.predictor.ranker import CandidateOptions
@@ -25,9 +26,9 @@ class InnerGemms:
         self._ranker = GemmRanker(shipped_model(hardware), hardware, CandidateOptions())
         # By family and variant, and then by the `id` of a candidate, which the ranker keeps alive.
         # Working out a variant and hashing candidates would take as long as ranking them.
-        self._choices: dict[object, dict[int, InnerChoice]] = defaultdict(dict)
+        self._choices: dict[object, dict[int, Choice]] = defaultdict(dict)
 
-    def best(self, family: Family, gemm: Gemm, count: int) -> Iterable[InnerChoice]:
+    def best(self, family: Family, gemm: Gemm, count: int) -> Iterable[Choice]:
         """The family's choices around the fastest kernels for a GEMM that has no options."""
         if not self._hardware.speeds:
             gemms = [each for each in self._ranker.unranked(gemm) if not each.family.last_resort]
