@@ -2,7 +2,7 @@
 
 python -m benchmarks.model_quality [shipped] [trained] [refined] [other]
 
-Each part takes up to five minutes on two cores, and needs no GPU.
+Each part takes up to ten minutes on two cores, and needs no GPU.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from unittest import mock
 import joblib
 
 import tilecast
+from benchmarks.distillation import fit_distilled
 from benchmarks.tables import DATA, measurements, replaying
 from tilecast import Model, Selector, load_hardware
 from tilecast.cli.learning import evaluation_text as as_text
@@ -44,6 +45,10 @@ def fitted(table: Measurements, problems) -> Model:
     return fit_table(table.of(problems), H100, ANALYTICAL, seed=0).model
 
 
+def fitted_as_shipped(table: Measurements, problems) -> Model:
+    return fit_distilled(table.of(problems), H100).model
+
+
 def shipped() -> None:
     for name in ("fresh_h100", "live_h100"):
         show(f"The shipped model on {name}", tilecast.evaluate(DATA / f"{name}.csv.gz", "h100"))
@@ -53,7 +58,8 @@ def trained() -> None:
     """Five folds of gemm_h100. A fold's model is used on that fold alone, on either GPU."""
     table, sibling = measurements("gemm_h100"), measurements("gemm_h200")
     folds = folds_of(table.times, 5)
-    models = in_parallel(fitted, [(table, table.times.keys() - set(fold)) for fold in folds])
+    known = [table.times.keys() - set(fold) for fold in folds]
+    models = in_parallel(fitted_as_shipped, [(table, each) for each in known])
     pairs = list(zip(models, folds, strict=True))
     for times, hardware in ((table, H100), (sibling, H200)):
         scored = [model_outcomes(model, hardware, times.of(fold)) for model, fold in pairs]

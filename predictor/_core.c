@@ -4,7 +4,7 @@
 #include <structmember.h>
 
 /* Raise this, here and in selection.py, when Python and C must change together. */
-#define INTERFACE 4
+#define INTERFACE 5
 
 /* The arithmetic, which knows nothing of Python. */
 #include "_cost.h"
@@ -25,8 +25,8 @@
             *found = select_leading(times, n, k, margin, rows, picks))                             \
     ROUTINE(set, correct,                                                                          \
             (const Corrections *all, const float *in, const int64_t *rows, int64_t width,          \
-             const Pick *places, int64_t n, int guess, float *out),                                \
-            correct_many(all, in, rows, width, places, n, guess, out))                             \
+             const Pick *places, int64_t n, float *firsts, float *out),                            \
+            correct_many(all, in, rows, width, places, n, firsts, out))                            \
     ROUTINE(set, run,                                                                              \
             (const Program *p, const float *sizes, const int64_t *rows, const float *given,        \
              int64_t n, float *out),                                                               \
@@ -72,7 +72,8 @@ static const char *choose_routines(void) {
 
 static PyMethodDef functions[] = {
     METHOD("fastest", fastest), METHOD("spread_twins", spread_twins),
-    METHOD("forest_sums", forest_sums), METHOD("uniform_load", load_of), {0}};
+    METHOD("forest_sums", forest_sums), METHOD("uniform_load", load_of),
+    METHOD("shortlist_top", shortlist_top), {0}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_core", .m_size = -1,
                                  .m_methods = functions};
 

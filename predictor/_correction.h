@@ -22,7 +22,8 @@ enum {
 };
 typedef struct {
     Shape shape;
-    int members, candidates;
+    /* A distilled network has one member, whose second output is the ensemble's deviation. */
+    int is_distilled, members, candidates;
     float distance, near, far, least_variance, variance_per_spread;
     float *array[ARRAYS];
 } Correction;
@@ -51,12 +52,18 @@ INLINE float rough_exp2(float x) {
 
 /* Eight floats. Compilers keep vector types in registers, where they would spill arrays. */
 typedef float Lanes __attribute__((vector_size(32), aligned(4), may_alias));
-typedef int32_t Mask __attribute__((vector_size(32)));
 #define LANES(pointer) (*(Lanes *)(pointer))
 #define RECTIFIED(x) ((Lanes)((Mask)(x) & ((x) > 0)))
-/* Fewer rows go with three vectors, or the sums would not fit the registers. */
-#define TOGETHER_ROWS (vectors == 3 ? ROWS / 2 : ROWS)
-#define EACH_SUM for (int r = 0; r < TOGETHER_ROWS; r++) for (int v = 0; v < vectors; v++)
+#ifdef __clang__
+#define SHUFFLE __builtin_shufflevector
+#else
+#define SHUFFLE(x, y, ...) __builtin_shuffle(x, y, (Mask){__VA_ARGS__})
+#endif
+/* In each half: x's two even lanes, and then y's. */
+#define EVENS(x, y) SHUFFLE(x, y, 0, 2, 8, 10, 4, 6, 12, 14)
+#define ODDS(x, y) SHUFFLE(x, y, 1, 3, 9, 11, 5, 7, 13, 15)
+#define PAIR_SUMS(x, y) (EVENS(x, y) + ODDS(x, y))
+#define EACH_SUM for (int r = 0; r < ROWS; r++) for (int v = 0; v < vectors; v++)
 /* Calls `block` on two vectors of units at a time, or on three to end an odd number. */
 #define IN_BLOCKS(block, width, ...)                                                      \
     for (int h = 0; h < width; h += 16) {                                                 \
@@ -75,7 +82,7 @@ INLINE void first_layer(int vectors, int h, Shape s, int count, const int32_t *r
                         const float *starts, const float *common, float (*own)[BATCH],
                         const float *weights, float (*hidden)[PITCH], Mask *fired) {
     for (int v = 0; v < vectors; v++) fired[h / 8 + v] = (Mask){0};
-    for (int i = 0; i < count; i += TOGETHER_ROWS) {
+    for (int i = 0; i < count; i += ROWS) {
         Lanes sums[ROWS][3];
         EACH_SUM sums[r][v] = LANES(starts + (size_t)rows[i + r] * s.first + h + 8 * v) +
                               LANES(common + h + 8 * v);
@@ -89,32 +96,45 @@ INLINE void first_layer(int vectors, int h, Shape s, int count, const int32_t *r
     }
 }
 
-/* The second layer, and its products with the third's weights, added up lane by lane. It reads
- * only the `active` units of the first. The others, up to half, would add zeros. */
-INLINE void later_layers(int vectors, int h, Shape s, int count, float (*hidden)[PITCH],
+/* It reads only the `active` units of the first layer. The others, up to half, would add zeros. */
+INLINE void second_layer(int vectors, int h, Shape s, int count, float (*hidden)[PITCH],
                          const int *active, int actives, const float *weights, const float *bias,
-                         const float *third, Lanes *folded) {
-    for (int i = 0; i < count; i += TOGETHER_ROWS) {
+                         float *last) {
+    for (int i = 0; i < count; i += ROWS) {
         Lanes sums[ROWS][3];
         EACH_SUM sums[r][v] = LANES(bias + h + 8 * v);
         for (const int *j = active; j < active + actives; j++)
             accumulate(vectors, sums, hidden[i] + *j, PITCH, weights + *j * s.second + h);
-        EACH_SUM {
-            Lanes products = RECTIFIED(sums[r][v]) * LANES(third + h + 8 * v);
-            if (h + v) folded[i + r] += products;
-            else folded[i + r] = products;
+        EACH_SUM LANES(last + (i + r) * s.second + h + 8 * v) = RECTIFIED(sums[r][v]);
+    }
+}
+
+/* A row's products are added up lane by lane, and then the lanes in pairs. */
+INLINE void third_layer(const Correction *c, Shape s, size_t output, int count, const float *last,
+                        float *outputs) {
+    const float *weights = c->array[THIRD] + output * s.second, bias = c->array[THIRD_BIAS][output];
+    for (int i = 0; i < count; i += ROWS) {
+        Lanes sums[ROWS];
+        for (int r = 0; r < ROWS; r++) {
+            sums[r] = LANES(last + (i + r) * s.second) * LANES(weights);
+            for (int h = 8; h < s.second; h += 8)
+                sums[r] += LANES(last + (i + r) * s.second + h) * LANES(weights + h);
         }
+        const Lanes halves = PAIR_SUMS(PAIR_SUMS(sums[0], sums[1]), PAIR_SUMS(sums[2], sums[3]));
+        const Lanes other = SHUFFLE(halves, halves, 4, 5, 6, 7, 0, 1, 2, 3);
+        const Lanes totals = bias + (halves + other);
+        memcpy(outputs + i, &totals, ROWS * sizeof(float));
     }
 }
 
 INLINE void member_outputs(const Correction *c, Shape s, size_t member, int count,
                            const int32_t *rows, const float *shared, float (*own)[BATCH],
-                           float *outputs) {
+                           float (*outputs)[BATCH]) {
     const float *first = c->array[FIRST] + member * (s.shared + s.own) * s.first;
     const float *starts = c->array[STARTS] + member * c->candidates * s.first;
     float common[MOST_WIDTH] __attribute__((aligned(32)));
     float hidden[BATCH][PITCH] __attribute__((aligned(32)));
-    Lanes folded[BATCH];
+    float last[BATCH * MOST_WIDTH] __attribute__((aligned(32)));
     Mask fired[MOST_WIDTH / 8];
     int active[MOST_WIDTH], actives = 0;
 
@@ -126,15 +146,19 @@ INLINE void member_outputs(const Correction *c, Shape s, size_t member, int coun
     IN_BLOCKS(first_layer, s.first, s, count, rows, starts, common, own,
               first + s.shared * s.first, hidden, fired)
     for (int j = 0; j < s.first; j++) active[actives] = j, actives -= fired[j / 8][j % 8];
-    IN_BLOCKS(later_layers, s.second, s, count, hidden, active, actives,
+    IN_BLOCKS(second_layer, s.second, s, count, hidden, active, actives,
               c->array[SECOND] + member * s.first * s.second,
-              c->array[SECOND_BIAS] + member * s.second, c->array[THIRD] + member * s.second,
-              folded)
-    for (int i = 0; i < count; i++) {
-        const float *f = (const float *)folded + 8 * i;
-        outputs[i] = c->array[THIRD_BIAS][member] +
-                     (((f[0] + f[1]) + (f[2] + f[3])) + ((f[4] + f[5]) + (f[6] + f[7])));
-    }
+              c->array[SECOND_BIAS] + member * s.second, last)
+    for (size_t output = member; output <= member + c->is_distilled; output++)
+        third_layer(c, s, output, count, last, outputs[output]);
+}
+
+/* A row's first sums lie anywhere in a large array, so they are asked for ahead of their use. */
+INLINE void prefetch_starts(const Correction *c, Shape s, size_t member, int count,
+                            const int32_t *rows) {
+    for (int i = 0; i < count; i++)
+        for (int h = 0; h < s.first; h += 16)
+            __builtin_prefetch(c->array[STARTS] + (member * c->candidates + rows[i]) * s.first + h);
 }
 
 /* One ensemble's work on a batch. Its effects fade with `trust`, which falls with the problem's
@@ -155,10 +179,11 @@ INLINE void run_members(const Correction *c, Shape s, int from, int to, int coun
     }
     o->trust = clip((c->far - distance) / (c->far - c->near), 0, 1);
     for (int j = 0; j < s.own; j++)
-        for (int i = 0; i < BATCH; i++)
-            clipped[j][i] = clip(own[j][i], low[s.shared + j], high[s.shared + j]);
+        for (int i = 0; i < count; i += ROWS)
+            for (int r = i; r < i + ROWS; r++)
+                clipped[j][r] = clip(own[j][r], low[s.shared + j], high[s.shared + j]);
     for (int e = from; e < to; e++)
-        member_outputs(c, s, e, count, rows, inside, clipped, o->outputs[e]);
+        member_outputs(c, s, e, count, rows, inside, clipped, o->outputs);
 }
 
 /* Adds an ensemble's log2 correction to `exponents`, and blends its uncertainty into the others. */
@@ -171,6 +196,8 @@ INLINE void add_correction(const Correction *c, const Outputs *o, int count, con
     for (int e = 0; e < c->members; e++)
         for (int i = 0; i < count; i++)
             spread[i] += (o->outputs[e][i] - mean[i]) * (o->outputs[e][i] - mean[i]);
+    for (int i = 0; c->is_distilled && i < count; i++)
+        spread[i] = o->outputs[1][i] * o->outputs[1][i];
     for (int i = 0; i < count; i++) {
         float learnt = sqrtf(c->least_variance + c->variance_per_spread * (spread[i] / c->members));
         learnt = most(learnt, c->array[LEAST_DEVIATIONS][rows[i]]);
@@ -181,9 +208,12 @@ INLINE void add_correction(const Correction *c, const Outputs *o, int count, con
 
 /* `inputs` has `width` analytical times, and then as many of each feature. For the `count` of them
  * at `places`, or for all, `outputs` gets the corrected times, and then their uncertainties. With
- * no `rows`, every candidate is row 0. A `guess` is by each ensemble's first member alone. */
+ * no `rows`, every candidate is row 0.
+ *
+ * With `firsts` and no `places`, it guesses by each ensemble's first member alone, and keeps that
+ * member's outputs there: `width` for each ensemble. With `places`, it takes them from there. */
 INLINE void correct_many(const Corrections *all, const float *inputs, const int64_t *rows,
-                         int64_t width, const Pick *places, int64_t count, int guess,
+                         int64_t width, const Pick *places, int64_t count, float *firsts,
                          float *outputs) {
     const Shape s = all->each[0].shape;
     float shared[MOST_WIDTH], own[MOST_WIDTH][BATCH], exponents[BATCH], uncertainties[BATCH];
@@ -196,16 +226,20 @@ INLINE void correct_many(const Corrections *all, const float *inputs, const int6
         for (int j = 0; j < s.own; j++) {
             const float *feature = inputs + (1 + s.shared + j) * width;
             memset(own[j], 0, sizeof own[j]);
-            if (!places) memcpy(own[j], feature + at, size * sizeof(float));
+            if (!places && size == BATCH) memcpy(own[j], feature + at, sizeof own[j]);
             else for (int i = 0; i < size; i++) own[j][i] = feature[place[i]];
         }
         for (int i = 0; i < size; i++) exponents[i] = 0, uncertainties[i] = all->uncertainty;
         for (const Correction *c = all->each; c < all->each + all->count; c++) {
             Outputs o;
-            run_members(c, c->shape, 0, guess ? 1 : c->members, ceil_div(size, ROWS) * ROWS, batch,
-                        shared, own, &o);
-            if (!guess) add_correction(c, &o, size, batch, exponents, uncertainties);
+            float *first = firsts ? firsts + (c - all->each) * width : NULL;
+            const int is_guess = first && !places, is_known = first && places && !c->is_distilled;
+            run_members(c, c->shape, is_known, is_guess ? 1 : c->members,
+                        ceil_div(size, ROWS) * ROWS, batch, shared, own, &o);
+            for (int i = 0; is_known && i < size; i++) o.outputs[0][i] = first[place[i]];
+            if (!is_guess) add_correction(c, &o, size, batch, exponents, uncertainties);
             else for (int i = 0; i < size; i++) exponents[i] += o.trust * o.outputs[0][i];
+            if (is_guess) memcpy(first + at, o.outputs[0], size * sizeof(float));
         }
         for (int i = 0; i < size; i++) exponents[i] = rough_exp2(exponents[i]);
         for (int i = 0; i < size; i++) {

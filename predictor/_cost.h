@@ -48,6 +48,7 @@ INLINE float run_overhead(const Device *d, int64_t row) {
 /* The counts and cost terms of the chunk that was computed last. */
 typedef struct {
     float tiles_m[CHUNK], tiles_n[CHUNK], steps[CHUNK], unit_blocks[CHUNK], waves[CHUNK];
+    float rows[CHUNK], columns[CHUNK];
     float compute[CHUNK], loads[CHUNK], l2[CHUNK], far[CHUNK], latency[CHUNK], epilogue[CHUNK];
 } Detail;
 
@@ -72,8 +73,15 @@ INLINE void counts(const Chunk *restrict chunk, int width, Sizes s, Detail *rest
         x->tiles_m[i] = ceilf(s.m / C(BLOCK_M));
         x->tiles_n[i] = ceilf(s.n / C(BLOCK_N));
         x->steps[i] = ceilf(s.k / (C(BLOCK_K) * C(SPLIT_K)));
+    }
+    for (int i = 0; i < width; i++) {
         float blocks = x->tiles_m[i] * x->tiles_n[i] * s.batch * C(SPLIT_K);
         x->unit_blocks[i] = ceilf(blocks / (C(UNITS) * C(BLOCK_GRAIN))) * C(BLOCK_GRAIN);
+        x->rows[i] = s.m / x->tiles_m[i];
+    }
+    for (int i = 0; i < width; i++) {
+        x->waves[i] = ceilf(x->unit_blocks[i] / (C(OCCUPANCY) * C(BLOCK_GRAIN))) * C(BLOCK_GRAIN);
+        x->columns[i] = s.n / x->tiles_n[i];
     }
 }
 
@@ -81,9 +89,8 @@ INLINE void on_unit(const Chunk *restrict chunk, int width, Device d, Sizes s, i
                     Detail *restrict x) {
     for (int i = 0; i < width; i++) {
         float grain = C(BLOCK_GRAIN), unit_blocks = x->unit_blocks[i];
-        float waves = x->waves[i] = ceilf(unit_blocks / (C(OCCUPANCY) * grain)) * grain;
-        float serial_steps = waves * x->steps[i];
-        float rows = s.m / x->tiles_m[i], columns = s.n / x->tiles_n[i];
+        float waves = x->waves[i], serial_steps = waves * x->steps[i];
+        float rows = x->rows[i], columns = x->columns[i];
         float unit_area = unit_blocks * (C(BLOCK_M) * C(BLOCK_N)), depth = x->steps[i] * C(BLOCK_K);
         if (!plain) {
             float padded = (ceilf(least(rows, C(BLOCK_M)) / C(GRAIN_M)) * C(GRAIN_M)) *
@@ -132,11 +139,14 @@ INLINE void traffic(const Chunk *restrict chunk, int width, Device d, Sizes s, i
 
 INLINE void totals(const Chunk *restrict chunk, int width, Sizes s, const Detail *restrict x,
                    float *restrict times) {
-    float largest[CHUNK], powers[CHUNK];
+    float largest[CHUNK], powers[CHUNK], scales[CHUNK];
     for (int i = 0; i < width; i++) {
         float near = most(x->loads[i], x->l2[i]);
         largest[i] = most(most(x->compute[i], near), most(x->far[i], x->latency[i]));
-        float scale = 1 / largest[i];
+        scales[i] = 1 / largest[i];
+    }
+    for (int i = 0; i < width; i++) {
+        float near = most(x->loads[i], x->l2[i]), scale = scales[i];
         powers[i] = (fourth_power(x->compute[i] * scale) + fourth_power(near * scale)) +
                     (fourth_power(x->far[i] * scale) + fourth_power(x->latency[i] * scale));
     }

@@ -90,7 +90,8 @@ static int fill(Candidates *all, Py_buffer *columns, Py_buffer *device, Py_buffe
 static int suits(const Table *table) {
     const Corrections *all = &table->all.corrections;
     for (const Correction *c = all->each; c < all->each + all->count; c++)
-        if (memcmp(&c->shape, &GEMM_SHAPE, sizeof(Shape)) || c->candidates != table->all.count)
+        if (c->shape.shared != PROBLEM_FEATURES || c->shape.own != SCHEDULE_FEATURES ||
+            c->candidates != table->all.count)
             return out_of_date();
     return PyTuple_GET_SIZE(table->answers->candidates) == table->all.count || out_of_date();
 }

@@ -6,7 +6,11 @@
 #define FIRST_PICKS 8
 #define PROBLEM_FEATURES 10
 #define SCHEDULE_FEATURES 16
-static const Shape GEMM_SHAPE = {PROBLEM_FEATURES, SCHEDULE_FEATURES, 32, 16};
+/* Constants make faster code, so the shipped network's shape is one, and any other's in part. */
+static const Shape DISTILLED = {PROBLEM_FEATURES, SCHEDULE_FEATURES, 40, 24};
+INLINE Shape shape_of(const Correction *c) {
+    return (Shape){PROBLEM_FEATURES, SCHEDULE_FEATURES, c->shape.first, c->shape.second};
+}
 
 #define PADDED_COLUMNS 32
 
@@ -78,15 +82,21 @@ INLINE float time_past_shortlist(const Ranking *ranking, int32_t row) {
 
 /* Copies the shortlist's columns into a chunk of their own. */
 INLINE void gather(const Candidates *all, const int32_t *rows, Chunk *restrict chunk) {
-    for (int name = 0; name < COLUMNS; name += 4) {
-        /* Compilers turn this second loop into shuffles. */
-        float fours[SHORTLIST][4];
-        for (int i = 0; i < SHORTLIST; i++)
-            memcpy(fours[i], all->by_row[rows[i]] + name, sizeof fours[i]);
-        for (int i = 0; i < SHORTLIST; i++)
+    for (int i = 0; i < SHORTLIST; i += 8)
+        for (int name = 0; name < COLUMNS; name += 4) {
+            /* Each half of these has four columns of one row, and is transposed with the others. */
+            Lanes r[4];
+            for (int j = 0; j < 4; j++) {
+                const float *low = all->by_row[rows[i + j]], *high = all->by_row[rows[i + j + 4]];
+                r[j] = SHUFFLE(LANES(low + name), LANES(high + name), 0, 1, 2, 3, 8, 9, 10, 11);
+            }
+            const Lanes evens[] = {EVENS(r[0], r[1]), EVENS(r[2], r[3])};
+            const Lanes odds[] = {ODDS(r[0], r[1]), ODDS(r[2], r[3])};
+            const Lanes columns[] = {EVENS(evens[0], evens[1]), EVENS(odds[0], odds[1]),
+                                     ODDS(evens[0], evens[1]), ODDS(odds[0], odds[1])};
             for (int j = 0; j < 4 && name + j < COLUMNS; j++)
-                chunk->column[name + j][i] = fours[i][j];
-    }
+                LANES(chunk->column[name + j] + i) = columns[j];
+        }
 }
 
 /* The places of the shortlist's times, least first. Ties go to the earlier. */
@@ -105,6 +115,7 @@ INLINE void rerank(const Candidates *all, const Problem *p, int whole, Ranking *
     Pick *picks = ranking->picks;
     int32_t rows[SHORTLIST], places[SHORTLIST];
     for (int i = 0; i < SHORTLIST; i++) rows[i] = picks[i < count ? i : 0].row;
+    prefetch_starts(every->each, shape_of(every->each), 0, SHORTLIST, rows);
     Chunk chunk;
     Detail detail;
     float times[CHUNK], problem[PROBLEM_FEATURES], schedule[SCHEDULE_FEATURES][BATCH];
@@ -118,7 +129,10 @@ INLINE void rerank(const Candidates *all, const Problem *p, int whole, Ranking *
     float exponents[SHORTLIST] = {0}, uncertainties[SHORTLIST], guesses[SHORTLIST];
     for (int at = 0; at < every->count; at++) {
         Outputs *o = screened + at;
-        run_members(every->each + at, GEMM_SHAPE, 0, 1, SHORTLIST, rows, problem, schedule, o);
+        const Correction *c = every->each + at;
+        if (c->shape.first == DISTILLED.first && c->shape.second == DISTILLED.second)
+            run_members(c, DISTILLED, 0, 1, SHORTLIST, rows, problem, schedule, o);
+        else run_members(c, shape_of(c), 0, 1, SHORTLIST, rows, problem, schedule, o);
         for (int i = 0; i < SHORTLIST; i++) exponents[i] += o->trust * o->outputs[0][i];
     }
     for (int i = 0; i < SHORTLIST; i++)
@@ -126,17 +140,23 @@ INLINE void rerank(const Candidates *all, const Problem *p, int whole, Ranking *
     order_of(guesses, places);
 
     const int size = whole ? SHORTLIST : FINALISTS, found = count < size ? count : size;
-    float own[SCHEDULE_FEATURES][BATCH] = {0};
     for (int i = 0; i < size; i++) {
         rows[i] = picks[places[i] < count ? places[i] : 0].row;
         exponents[i] = 0, uncertainties[i] = every->uncertainty;
-        for (int j = 0; j < SCHEDULE_FEATURES; j++) own[j][i] = schedule[j][places[i]];
     }
     for (int at = 0; at < every->count; at++) {
         const Correction *c = every->each + at;
         Outputs o;
-        for (int i = 0; i < size; i++) o.outputs[0][i] = screened[at].outputs[0][places[i]];
-        run_members(c, GEMM_SHAPE, 1, c->members, size, rows, problem, own, &o);
+        o.trust = screened[at].trust;
+        for (int e = 0; e <= c->is_distilled; e++)
+            for (int i = 0; i < size; i++) o.outputs[e][i] = screened[at].outputs[e][places[i]];
+        if (c->members > 1) {
+            for (int e = 1; e < c->members; e++) prefetch_starts(c, shape_of(c), e, size, rows);
+            float own[SCHEDULE_FEATURES][BATCH];
+            for (int j = 0; j < SCHEDULE_FEATURES; j++)
+                for (int i = 0; i < size; i++) own[j][i] = schedule[j][places[i]];
+            run_members(c, shape_of(c), 1, c->members, size, rows, problem, own, &o);
+        }
         add_correction(c, &o, size, rows, exponents, uncertainties);
     }
     for (int i = 0; i < size; i++) guesses[i] = times[places[i]] * rough_exp2(exponents[i]);

@@ -8,19 +8,21 @@ typedef struct {
 static int unpack(PyObject *packed, Correction *c) {
     Shape *s = &c->shape;
     PyObject *arrays;
-    if (!PyArg_ParseTuple(packed, "(iiii)iifffffO!", &s->shared, &s->own, &s->first, &s->second,
-                          &c->members, &c->candidates, &c->distance, &c->near, &c->far,
-                          &c->least_variance, &c->variance_per_spread, &PyTuple_Type, &arrays))
+    if (!PyArg_ParseTuple(packed, "(iiii)piifffffO!", &s->shared, &s->own, &s->first, &s->second,
+                          &c->is_distilled, &c->members, &c->candidates, &c->distance, &c->near,
+                          &c->far, &c->least_variance, &c->variance_per_spread, &PyTuple_Type,
+                          &arrays))
         return 0;
     const Py_ssize_t inputs = s->shared + s->own, members = c->members;
+    const Py_ssize_t outputs = members + c->is_distilled;
     if (PyTuple_GET_SIZE(arrays) != ARRAYS || s->first % 8 || s->second % 8 ||
-        Py_MIN(s->first, s->second) < 16 ||
+        Py_MIN(s->first, s->second) < 16 || (c->is_distilled && members != 1) ||
         c->candidates < 1 || Py_MAX(inputs, s->first) > MOST_WIDTH || members > MOST_MEMBERS)
         return out_of_date();
     const Py_ssize_t counts[ARRAYS] = {
         inputs, inputs, s->shared, c->candidates, members * c->candidates * s->first,
         members * inputs * s->first, members * s->first * s->second, members * s->second,
-        members * s->second, members,
+        outputs * s->second, outputs,
     };
     for (int at = 0; at < ARRAYS; at++)
         if (!(c->array[at] = copy_of(PyTuple_GET_ITEM(arrays, at), counts[at]))) return 0;
@@ -52,6 +54,23 @@ static void corrections_free(CorrectionsObject *self) {
     Py_TYPE(self)->tp_free(self);
 }
 
+/* Writes the finalists' times and uncertainties to `out`, and infinity for the others. Returns the
+ * finalists, which the caller frees. */
+static Pick *corrected_finalists(const Corrections *all, const float *inputs, const int64_t *rows,
+                                 int64_t width, int64_t finalists, float *out, int32_t *found) {
+    float *firsts = PyMem_New(float, all->count * width);
+    if (!firsts) return (Pick *)PyErr_NoMemory();
+    widest.correct(all, inputs, rows, width, NULL, width, firsts, out);
+    Pick *picks = leading((Array){out, width}, finalists, 1, found);
+    if (picks) {
+        *found = Py_MIN(*found, finalists);
+        for (int64_t i = 0; i < 2 * width; i++) out[i] = INFINITY;
+        widest.correct(all, inputs, rows, width, picks, *found, firsts, out);
+    }
+    PyMem_Free(firsts);
+    return picks;
+}
+
 /* Takes the inputs, their rows, and perhaps a number of finalists. */
 static PyObject *corrections_apply(CorrectionsObject *self, PyObject *const *given,
                                    Py_ssize_t count) {
@@ -68,14 +87,13 @@ static PyObject *corrections_apply(CorrectionsObject *self, PyObject *const *giv
     PyObject *result = new_array(2, width, float32, &outputs);
     if (!result) return NULL;
     float *out = outputs.data;
-    widest.correct(all, inputs.data, rows.data, width, NULL, width, finalists > 0, out);
-    if (!finalists) return result;
-
+    if (!finalists) {
+        widest.correct(all, inputs.data, rows.data, width, NULL, width, NULL, out);
+        return result;
+    }
     int32_t found;
-    Pick *picks = leading((Array){out, width}, finalists, 1, &found);
+    Pick *picks = corrected_finalists(all, inputs.data, rows.data, width, finalists, out, &found);
     if (!picks) return Py_DECREF(result), NULL;
-    for (Py_ssize_t i = 0; i < outputs.count; i++) out[i] = INFINITY;
-    widest.correct(all, inputs.data, rows.data, width, picks, Py_MIN(found, finalists), 0, out);
     PyMem_Free(picks);
     return result;
 }
@@ -87,6 +105,12 @@ TYPE(corrections, CorrectionsObject, "Corrections", METHOD("apply", corrections_
 static float number_of(PyObject *number) {
     if (PyFloat_CheckExact(number)) return PyFloat_AS_DOUBLE(number);
     return PyLong_Check(number) ? PyLong_AsDouble(number) : PyFloat_AsDouble(number);
+}
+
+static int as_sizes(PyObject *tuple, const Program *p, float *sizes) {
+    if (!fits(PyTuple_Check(tuple) && PyTuple_GET_SIZE(tuple) == p->sizes)) return 0;
+    for (int j = 0; j < p->sizes; j++) sizes[j] = number_of(PyTuple_GET_ITEM(tuple, j));
+    return !PyErr_Occurred();
 }
 
 typedef struct {
@@ -146,12 +170,9 @@ static PyObject *program_run(ProgramObject *self, PyObject *const *given, Py_ssi
     const Program *p = &self->program;
     Array rows, columns, results;
     float sizes[MOST_SIZES], *joined = NULL;
-    if (!fits(count == 3 || count == 4) ||
-        !fits(PyTuple_Check(given[0]) && PyTuple_GET_SIZE(given[0]) == p->sizes) ||
+    if (!fits(count == 3 || count == 4) || !as_sizes(given[0], p, sizes) ||
         !as_rows(given[1], p->count, &rows) || !as_array(given[2], 4, &columns))
         return NULL;
-    for (int j = 0; j < p->sizes; j++) sizes[j] = number_of(PyTuple_GET_ITEM(given[0], j));
-    if (PyErr_Occurred()) return NULL;
     Py_ssize_t width = rows.data ? rows.count : p->count;
     if (count == 4) {
         if (!fits(PyList_Check(given[3]) && PyList_GET_SIZE(given[3])) ||
@@ -169,6 +190,56 @@ static PyObject *program_run(ProgramObject *self, PyObject *const *given, Py_ssi
 }
 
 TYPE(program, ProgramObject, "Program", METHOD("run", program_run));
+
+#define LONGEST_SHORTLIST 64
+
+/* `Shortlist.top` of shortlist.py, after the arguments of that class. It makes no numpy array,
+ * since those would take a fifth of the lookup. */
+static PyObject *shortlist_top(PyObject *Py_UNUSED(module), PyObject *const *given,
+                               Py_ssize_t count) {
+    if (!fits(count == 9 && Py_IS_TYPE(given[0], &program_type) &&
+              Py_IS_TYPE(given[1], &program_type) && Py_IS_TYPE(given[2], &corrections_type) &&
+              Py_IS_TYPE(given[3], &answers_type)))
+        return NULL;
+    const Program *of_times = &((ProgramObject *)given[0])->program;
+    const Program *of_inputs = &((ProgramObject *)given[1])->program;
+    const Corrections *all = &((CorrectionsObject *)given[2])->all;
+    const Answers *answers = (Answers *)given[3];
+    const int32_t candidates = of_times->count;
+    int64_t length, finalists, wanted, rows[LONGEST_SHORTLIST];
+    float sizes[MOST_SIZES], inputs[(1 + MOST_WIDTH) * LONGEST_SHORTLIST];
+    float estimates[2 * LONGEST_SHORTLIST];
+    int32_t *scratch = NULL, found;
+    Pick *picks;
+    if (!as_count(given[4], &length) || !as_count(given[5], &finalists) ||
+        !as_count(given[7], &wanted) || !as_sizes(given[8], of_times, sizes) ||
+        !fits(length <= LONGEST_SHORTLIST && !of_times->given && !of_inputs->given &&
+              of_inputs->sizes == of_times->sizes && of_times->output_count == 1 &&
+              of_inputs->output_count == 1 + all->each->shape.shared + all->each->shape.own &&
+              (!all->count || all->each->candidates == candidates) &&
+              of_inputs->count == candidates && PyTuple_GET_SIZE(answers->candidates) == candidates) ||
+        !(picks = new_picks(candidates, &scratch)))
+        return NULL;
+
+    float *times = (float *)(scratch + candidates);
+    widest.run(of_times, sizes, NULL, NULL, candidates, times);
+    widest.select(times, candidates, Py_MIN(length, candidates), 1, scratch, picks, &found);
+    length = Py_MIN(length, found);
+    for (int i = 0; i < length; i++) rows[i] = picks[i].row;
+    PyMem_Free(picks);
+
+    widest.run(of_inputs, sizes, rows, NULL, length, inputs);
+    if (!(picks = corrected_finalists(all, inputs, rows, length, finalists, estimates, &found)))
+        return NULL;
+    for (Pick *pick = picks; pick < picks + found; pick++) {
+        const int32_t place = pick->row;
+        *pick = (Pick){key_of(estimates[place], place), rows[place], estimates[length + place]};
+    }
+    sort_picks(picks, found);
+    PyObject *best = new_answer(answers, picks, Py_MIN(wanted, found), given[6], 1);
+    PyMem_Free(picks);
+    return best;
+}
 
 /* Takes the nodes, each tree's root, each forest's first tree, the wanted forests and the bins. */
 static PyObject *forest_sums(PyObject *Py_UNUSED(module), PyObject *const *given,

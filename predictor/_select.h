@@ -112,18 +112,26 @@ static int by_key(const void *x, const void *y) {
     return (first > second) - (first < second);
 }
 
+/* Eight integers. Comparing two such gives -1 where it holds, and 0 elsewhere. */
+typedef int32_t Mask __attribute__((vector_size(32), aligned(4), may_alias));
+#define MASK(pointer) (*(Mask *)(pointer))
+
 #define FEW 192
 INLINE void sort_picks(Pick *picks, int32_t count) {
     if (count > FEW) return qsort(picks, count, sizeof(Pick), by_key);
     /* Keys are distinct, so a pick's place is the number of smaller ones. */
     Pick unsorted[FEW];
-    int64_t keys[FEW + 8];
-    for (int32_t i = 0; i < count; i++) keys[i] = (unsorted[i] = picks[i]).key;
-    for (int32_t i = 0; i < 8; i++) keys[count + i] = INT64_MAX;
+    int32_t times[FEW + 8], ranks[FEW + 8];
+    MASK(times + count) = MASK(ranks + count) = (Mask){0};
     for (int32_t i = 0; i < count; i++) {
-        int64_t place = 0;
-        for (int32_t j = 0; j < (count + 7) / 8 * 8; j++) place += keys[j] < keys[i];
-        picks[place] = unsorted[i];
+        unsorted[i] = picks[i];
+        times[i] = picks[i].key >> 32, ranks[i] = (int32_t)picks[i].key;
+    }
+    for (int32_t at = 0; at < count; at += 8) {
+        const Mask own_times = MASK(times + at), own_ranks = MASK(ranks + at);
+        Mask places = {0};
+        for (int32_t j = 0; j < count; j++) places -= times[j] + (ranks[j] < own_ranks) < own_times;
+        for (int32_t i = 0; i < 8 && at + i < count; i++) picks[places[i]] = unsorted[at + i];
     }
 }
 

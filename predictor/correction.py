@@ -42,9 +42,10 @@ def rough_exp2(exponents: Floats) -> Floats:
 
 
 def suits_core(network: Network) -> bool:
-    """Whether it has two hidden layers and one output, and is small enough for the C core."""
-    widths = network.widths
-    return widths[3:] == (1,) and max(widths) <= _MOST_WIDTH and network.members <= _MOST_MEMBERS
+    """Whether it has two hidden layers and few outputs, and is small enough for the C core."""
+    widths, members = network.widths, network.members
+    has_outputs = widths[3:] == (1,) or (widths[3:] == (2,) and members == 1)
+    return has_outputs and max(widths) <= _MOST_WIDTH and members <= _MOST_MEMBERS
 
 
 class Inputs(NamedTuple):
@@ -128,10 +129,12 @@ class _Correction:
         self._low, self._high = network.low[varying], network.high[varying]
         self._reach = inputs.reach[list(inputs.shared)]
         self._variances = np.array(network.uncertainty[:2], np.float32)
-        (first, second, third), (first_bias, second_bias, self._third_bias) = network[:2]
+        (first, second, third), (first_bias, second_bias, third_bias) = network[:2]
         self._first = _padded(first[:, varying], 2)
         self._second, self._second_bias = _padded(second, 1, 2), _padded(second_bias, 1)
-        self._third = _padded(third[..., 0], 1)
+        # These have a row for each member or, where there is one, for each of its outputs.
+        self._third = _padded(np.concatenate(third.swapaxes(1, 2)), 1)
+        self._third_bias = third_bias.reshape(-1, 1)
 
         inside = np.clip(static, network.low[fixed], network.high[fixed])
         outside = np.abs(static - inside)
@@ -141,7 +144,7 @@ class _Correction:
         self._starts = _padded(_static_sums(first_bias, inside, first[:, fixed]), 2)
 
     def outputs(self, rows: Rows, shared: Floats, own: Floats) -> tuple[Floats, Floats]:
-        """The share of the correction that counts, and each member's output for each row."""
+        """The share of the correction that counts, and each output for each row."""
         split, low, high = len(shared), self._low, self._high
         inside = np.clip(shared, low[:split], high[:split])
         trust = trust_at((np.abs(shared - inside) * self._reach).max(initial=self._distance))
@@ -161,9 +164,11 @@ class _Correction:
     ) -> tuple[Floats, Floats]:
         """Returns the log2 corrections and the uncertainties, with this network's added in."""
         trust, outputs = self.outputs(rows, shared, own)
+        outputs, deviation = np.split(outputs, [len(self._first)])
         members = np.float32(len(outputs))
         mean = np.cumsum(outputs, axis=0)[-1] / members
         spread = np.cumsum(np.square(outputs - mean), axis=0)[-1] / members
+        spread = np.square(deviation[0]) if len(deviation) else spread
         learnt = np.sqrt(self._variances[0] + self._variances[1] * spread)
         learnt = np.maximum(learnt, self._least_deviations[rows])
         return exponents + trust * mean, deviations + trust * (learnt - deviations)
@@ -177,6 +182,7 @@ class _Correction:
         )
         return (
             (shared, len(self._low) - shared, *self._second.shape[1:]),
+            len(self._third) > len(self._first),
             *(*self._starts.shape[:2], self._distance, NEAR, FAR, *self._variances),
             tuple(np.ascontiguousarray(each, np.float32) for each in arrays),
         )
@@ -188,7 +194,7 @@ def _trimmed(network: Network) -> Network:
     ends = np.maximum(first * network.low[:, None], first * network.high[:, None])
     most_first = np.maximum(ends.sum(1, dtype=float) + first_bias, 0)
     most_second = np.maximum((most_first[..., None] * second.clip(0)).sum(1) + second_bias, 0)
-    gains = np.abs(third[..., 0])
+    gains = np.abs(third).max(2)
     effects = (most_first * (np.abs(second) * gains[:, None]).sum(2), most_second * gains)
     one, two = (
         np.argsort(each < _NEGLIGIBLE, kind="stable")[:, : (each >= _NEGLIGIBLE).sum(1).max() or 1]

@@ -45,7 +45,10 @@ class Uncertainty(NamedTuple):
 
 
 class Network(NamedTuple):
-    """An ensemble of ReLU MLPs of one shape, each with one output. The outputs are averaged."""
+    """An ensemble of ReLU MLPs of one shape, whose first outputs are averaged.
+
+    One MLP can stand for an ensemble. Its second output is then the members' standard deviation.
+    """
 
     # For each layer: (members, inputs, outputs) and (members, outputs).
     weights: tuple[Floats, ...]
@@ -75,7 +78,8 @@ class Network(NamedTuple):
             for weights, biases in zip(self.weights[1:], self.biases[1:], strict=True):
                 values = np.maximum(values, 0) @ weights[member] + biases[member]
             outputs.append(values[:, 0])
-        return np.mean(outputs, axis=0), np.var(outputs, axis=0)
+        spread = np.var(outputs, axis=0) + np.square(values[:, 1:]).sum(axis=1)
+        return np.mean(outputs, axis=0), spread
 
     def distance(self, features: Floats, reach: Floats) -> Floats:
         """How far each row lies outside the training range. `reach` is in octaves per unit."""
@@ -90,7 +94,7 @@ class Network(NamedTuple):
 
     def scaled(self, factor: float, about: float = 0.0) -> Network:
         """The same network with its outputs `factor` times as far from `about`."""
-        shift = np.float32((1 - factor) * about)
+        shift = np.float32((1 - factor) * about) * (np.arange(self.widths[-1]) == 0)
         return self._replace(
             weights=(*self.weights[:-1], self.weights[-1] * np.float32(factor)),
             biases=(*self.biases[:-1], self.biases[-1] * np.float32(factor) + shift),

@@ -152,7 +152,8 @@ class Program:
             outputs,
         )
         core = selection.core
-        self.run = core.Program(*self._packed()).run if core else self._run
+        self.compiled = core.Program(*self._packed()) if core else None
+        self.run = self.compiled.run if self.compiled else self._run
 
     def _run(
         self,

@@ -131,13 +131,15 @@ class Work(NamedTuple):
 
 def work_numbers(p: GroupedGemm) -> tuple[float, ...]:
     """The fields of the problem's `Work`, in one flat list."""
+    # This is a lookup's hot path, so it reads each field once, and no property.
+    tokens, top_k, local_experts, is_down = p.tokens, p.top_k, p.local_experts, p.product == "down"
     if selection.core and not (p.skew or p.counts):
-        load = selection.core.uniform_load(p.tokens, p.experts, p.top_k, p.local_experts)
+        load = selection.core.uniform_load(tokens, p.experts, top_k, local_experts)
     else:
         rows, active, tiles, deviations = expected_load(p.routing)
         load = (rows, active, *tiles.tolist(), *deviations.tolist())
-    pairs = p.pairs
-    return (p.n, p.k, pairs, pairs // p.pairs_per_row, p.local_experts, p.product == "down", *load)
+    pairs = tokens * top_k
+    return (p.n, p.k, pairs, pairs if is_down else tokens, local_experts, is_down, *load)
 
 
 def work_of(problem: GroupedGemm) -> Work:

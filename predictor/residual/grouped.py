@@ -50,12 +50,13 @@ from tilecast.predictor.residual.ranker import (
     analytical_uncertainty,
 )
 from tilecast.predictor.residual.shipped import networks_for, shipped_model
-from tilecast.predictor.selection import FIRST_PICKS, Answers, behind, fastest
+from tilecast.predictor.selection import FIRST_PICKS, Answers, behind
+from tilecast.predictor.shortlist import Shortlist
 
 GROUPED_KIND = "grouped"
-# The first few picks are among this many of the analytical model's best, so that a lookup corrects
-# only those. On recorded times, correcting all ranks no better.
-_SHORTLIST = 64
+# The first few picks are among so many finalists, which one network chooses from a shortlist of the
+# analytical model's best. On recorded times, correcting all ranks no better.
+_SHORTLIST, _FINALISTS = 32, 12
 _Kept = TypeVar("_Kept")
 
 
@@ -83,19 +84,24 @@ class _Predictor:
 
     @cached_property
     def _inputs(self) -> Program:
-        def model(work: Work, cost: GroupedCost) -> list[Column]:
+        def model(work: Work) -> list[Column]:
+            cost = self._cost(work)
             features = grouped_features(work, self._like, cost, self._hardware)
             return self._corrections.inputs(cost.total_us, features)
 
-        return self.recorded(model)
+        return self._recorded(model)
 
-    def recorded(self, outputs: Callable[[Work, GroupedCost], list[Column]]) -> Program:
-        """A program that takes a problem's `work_numbers`."""
+    def shortlist(self, is_offered: Column, answers: Answers) -> Shortlist:
+        """It chooses as if every config had the tallest group.
 
-        def model(*numbers: Column) -> list[Column]:
-            return outputs(work := Work.of(numbers), self._cost(work))
-
-        return Program(model, len(self._blocks.stages), len(work_numbers(self._like)))
+        Those that differ only in their groups are then scored once, and are chosen together.
+        """
+        rates = self._rates._replace(
+            group_m=self._rates.group_m.max(initial=1),
+            launch_us=np.where(is_offered, self._rates.launch_us, np.inf),
+        )
+        times = self._recorded(lambda work: [self._cost(work, rates).total_us])
+        return Shortlist(times, self._inputs, self._corrections, answers, _SHORTLIST, _FINALISTS)
 
     def cost(self, problem: GroupedGemm) -> GroupedCost:
         return self._cost(work_of(problem))
@@ -104,13 +110,19 @@ class _Predictor:
         features = grouped_features(work_of(problem), self._like, cost, self._hardware)
         return stacked([*features, *self._of_configs], len(cost.total_us)).T
 
-    def estimates(self, numbers: tuple[float, ...], rows: Rows | None = None) -> Floats:
-        """The times of the rows or of all, and their uncertainties, given the `work_numbers`."""
-        rows = np.arange(len(self._blocks.stages)) if rows is None else rows
+    def estimates(self, numbers: tuple[float, ...]) -> Floats:
+        """Every config's time and its uncertainty, given the `work_numbers`."""
+        rows = np.arange(len(self._blocks.stages))
         return self._corrections.apply(self._inputs.run(numbers, rows, None), rows)
 
-    def _cost(self, work: Work) -> GroupedCost:
-        return grouped_cost(self._rates, work, self._like.variant.itemsize, self._hardware)
+    def _recorded(self, outputs: Callable[[Work], list[Column]]) -> Program:
+        """A program that takes a problem's `work_numbers`."""
+        count, sizes = len(self._blocks.stages), len(work_numbers(self._like))
+        return Program(lambda *numbers: outputs(Work.of(numbers)), count, sizes)
+
+    def _cost(self, work: Work, rates: Rates | None = None) -> GroupedCost:
+        itemsize = self._like.variant.itemsize
+        return grouped_cost(rates or self._rates, work, itemsize, self._hardware)
 
 
 def _networks(model: ResidualModel, hardware: Hardware) -> list[Network]:
@@ -204,9 +216,7 @@ class GroupedCostTable(CostTable):
     def top(self, problem: GroupedGemm, k: int) -> Solutions:
         if k > FIRST_PICKS or not self._predictor:
             return super().top(problem, k)
-        numbers = work_numbers(problem)
-        rows = fastest(self._times.run(numbers, None, None), _SHORTLIST)
-        return self._answers.top(problem, k, self._predictor.estimates(numbers, rows), rows)
+        return self._shortlist.top(problem, k, work_numbers(problem))
 
     def applies(self, problem: GroupedGemm) -> NDArray[Any]:
         return self._applies
@@ -236,15 +246,10 @@ class GroupedCostTable(CostTable):
         return self._predictor.features(problem, cost)[rows]
 
     @cached_property
-    def _times(self) -> Program:
-        """The analytical times, which are infinite for the candidates that a lookup leaves out."""
+    def _shortlist(self) -> Shortlist:
         assert self._predictor
-        left_out = np.where(self._applies & ~self._last_resort, 0, np.inf)
-        return self._predictor.recorded(lambda _, cost: [cost.total_us + left_out])
-
-    @cached_property
-    def _answers(self) -> Answers:
-        return Answers(self.candidates, self.shared_bytes)
+        answers = Answers(self.candidates, self.shared_bytes)
+        return self._predictor.shortlist(self._applies & ~self._last_resort, answers)
 
     def _estimates(self, problem: GroupedGemm) -> tuple[Floats, ...]:
         """The times, their uncertainties, and the times before any was put behind the first picks.
@@ -256,8 +261,7 @@ class GroupedCostTable(CostTable):
         if (last := self._last) is None or last[0] != problem:
             numbers = work_numbers(problem)
             unraised, uncertainties = self._predictor.estimates(numbers)
-            rows = fastest(self._times.run(numbers, None, None), _SHORTLIST)
-            times = behind(unraised, rows)
+            times = behind(unraised, self._shortlist.finalists(numbers))
             last = self._last = problem, (times, uncertainties, unraised)
         return last[1]
 

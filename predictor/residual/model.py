@@ -28,7 +28,6 @@ from tilecast.predictor.ranker import CandidateOptions, Ranker
 from tilecast.predictor.residual.gemm_features import (
     METHOD,
     NAMES,
-    WIDTHS,
     analytical_signature,
 )
 
@@ -237,7 +236,7 @@ class ResidualModel(NetworkModel):
         kinds = [network.kind for network in networks]
         for network in networks:
             require(kinds.count(network.kind) <= MOST_NETWORKS, "it has too many networks")
-            is_known = network.widths == WIDTHS or bool(_source_of(network))
+            is_known = network.widths[0] == len(NAMES) or bool(_source_of(network))
             require(is_known and suits_core(network), "a wrong shape")
         return cls(
             **fields,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -51,6 +51,8 @@ _ENOUGH_TO_CALIBRATE = 20
 # How many standard errors a gain must exceed to count as real.
 _SIGNIFICANCE = 2.0
 _LN_2 = math.log(2)
+# Takes the examples, the recipe and the seed.
+Fitter = Callable[[Examples, Recipe, int], Network]
 
 
 class _Rows(NamedTuple):
@@ -81,7 +83,7 @@ class _Rows(NamedTuple):
 
 
 class ResidualTraining:
-    """One run of `ResidualModel.fit`, which describes the arguments."""
+    """One run of `ResidualModel.fit`, which describes all arguments but the `fitter`."""
 
     def __init__(
         self,
@@ -90,9 +92,10 @@ class ResidualTraining:
         seed: int,
         rivals: Sequence[ResidualModel],
         seen: Collection[int],
+        fitter: Fitter = fit_network,
     ) -> None:
         self._base, self._hardware, self._seed = base, hardware, seed
-        self._rivals, self._seen = rivals, seen
+        self._rivals, self._seen, self._fitter = rivals, seen, fitter
         # For the held-out rows of each fit: the measured times, the slowdowns and the problems,
         # and the predictions of the fit, the base and each rival.
         self._truths: list[Sequence[Floats]] = []
@@ -168,7 +171,7 @@ class ResidualTraining:
             return []
         new = ~np.isin(rows.problems, list(self._seen))
         before = rows.predicted_by(base, kind, reach)
-        network, held, predicted = _fit(ranker, rows, before, new, self._seed)
+        network, held, predicted = _fit(ranker, rows, before, new, self._seed, self._fitter)
         if several and (scored := new[held] & rows.shortlisted[held]).any():
             unseen = rows.where(held[scored])
             others = (unseen.predicted_by(each, kind, reach) for each in (base, *self._rivals))
@@ -217,7 +220,7 @@ class ResidualTraining:
 
 
 def _fit(
-    ranker: ResidualRanker, rows: _Rows, before: Floats, new: Mask, seed: int
+    ranker: ResidualRanker, rows: _Rows, before: Floats, new: Mask, seed: int, fitter: Fitter
 ) -> tuple[Network, NDArray[np.intp], Floats]:
     """A calibrated network, the rows that were held out, and what fits without them predicted."""
     recipe = RECIPE._replace(hidden=ranker.hidden, members=ranker.members)
@@ -226,7 +229,7 @@ def _fit(
 
     def fit_and_predict(training: Mask, testing: Mask) -> tuple[Floats, ...]:
         known, features = examples.where(training), rows.features[testing]
-        network = fit_network(known, recipe, seed)
+        network = fitter(known, recipe, seed)
         mean, spread = network.predict(features)
         trust = _LN_2 * trust_at(network.distance(features, ranker.reach))
         return before[testing] + trust * known.level, trust * (mean - known.level), spread
@@ -240,7 +243,7 @@ def _fit(
     columns = (predicted, unseen.measured, share**2 * spread, unseen.problems)
     judged, measured, spread, problems = (column[unseen.shortlisted] for column in columns)
     uncertainty = calibrated(judged, measured, spread, problems, ranker.untrained_uncertainty())
-    network = fit_network(examples, recipe, seed).scaled(share, about=examples.level)
+    network = fitter(examples, recipe, seed).scaled(share, about=examples.level)
     return network._replace(uncertainty=uncertainty), held, predicted
 
 

@@ -8,7 +8,6 @@ import pytest
 
 from tests.logic import document, solution, write
 from tilecast import Conv, Gemm, GroupedGemm, Selector, covering_problems, load_library, load_model
-from tilecast.kernels.conv.catalogue import Direct, Fft, Im2col, Winograd
 from tilecast.kernels.conv.family import packed
 from tilecast.kernels.grouped.routing import Routing, expected_load
 from tilecast.predictor import selection
@@ -17,7 +16,8 @@ from tilecast.predictor.correction import Corrections, Inputs, rough_log2
 from tilecast.predictor.network import Network, Uncertainty
 from tilecast.predictor.program import Program, log2, stacked
 from tilecast.predictor.residual.ranker import corrected
-from tilecast.predictor.selection import fastest, spread_twins
+from tilecast.predictor.selection import Answers, fastest, spread_twins
+from tilecast.predictor.shortlist import Shortlist
 
 
 @pytest.fixture(params=["compiled", "numpy"])
@@ -134,6 +134,41 @@ def test_a_correction_of_any_widths_is_its_networks(hidden, monkeypatch):
     assert np.array_equal(found, applied()) and np.array_equal(screened, applied(6))
 
 
+def distilled_by_hand():
+    """Of one input x in [0, 1]: it doubles a time x times, with a deviation of 0.1 + 0.2 x."""
+    weights = (floats([[1]]), floats([[1]]), floats([[1, 0.2]]))
+    biases = (floats([0]), floats([0]), floats([0, 0.1]))
+    return Network(weights, biases, floats(0), floats(1), (), Uncertainty(0.16, 1.0))
+
+
+@pytest.mark.parametrize("finalists", [(), (2,)])
+def test_a_second_output_is_the_deviation_of_an_ensemble(either, finalists):
+    network, inputs = distilled_by_hand(), Inputs((), (0,), (), floats(0))
+    found = Corrections.trimmed([network], inputs, 0.9).apply(
+        floats([10, 10], [0, 1]), None, *finalists
+    )
+    assert found == pytest.approx(floats([10, 20], [0.17**0.5, 0.5]))
+    assert np.allclose(network.predict(floats([1])), [[1], [0.09]])
+    assert np.allclose(network.scaled(0.5, about=3).predict(floats([1])), [[2], [0.0225]])
+
+
+def test_a_shortlist_is_the_model_s_best_and_the_finalists_are_the_network_s(either):
+    times, doubling = floats(8, 5, np.inf, 6, 7, 9), floats(0, 1, 0, 1, 0, 0)
+    candidates = Selector("h100").candidates[:6]
+    inputs = Inputs((), (0,), (), floats(0))
+    shortlist = Shortlist(
+        Program(lambda m: [m * times], 6, 1),
+        Program(lambda m: [m * times, doubling], 6, 1),
+        Corrections([distilled_by_hand()], inputs, 0.9, np.empty((6, 0), np.float32)),
+        Answers(candidates, [0] * 6),
+        length=4,
+        finalists=3,
+    )
+    assert sorted(shortlist.finalists((2,))) == [0, 1, 4]
+    found = [(candidates.index(e.candidate), e.predicted_us) for e in shortlist.top(None, 5, (2,))]
+    assert found == [(4, 14), (0, 16), (1, 20)]
+
+
 def test_the_logarithm_is_exact_at_powers_of_two():
     assert rough_log2(floats(0.25, 1, 4096)).tolist() == [-2, 0, 12]
 
@@ -219,8 +254,8 @@ def test_a_short_gemm_lookup_is_the_start_of_a_long_one_and_agrees_with_numpy(co
 
 
 def test_a_model_may_have_four_ensembles_of_eight_for_a_kind(tmp_path):
-    shipped, problem = Selector("h100").model, Gemm(300, 4096, 1024, "bf16")
-    network = next(each for each in shipped.networks if each.kind == "16-bit").scaled(1 / 4)
+    shipped, problem = Selector("h100").model, Gemm(300, 4096, 1024, "tf32")
+    network = next(each for each in shipped.networks if each.kind == "32-bit").scaled(1 / 4)
     first = [
         tuple(layer[[0] * members] for layer in part) for members in (1, 8) for part in network[:2]
     ]
@@ -243,13 +278,10 @@ def test_a_convolution_s_lookup_is_the_start_of_its_whole_order_and_agrees_with_
     assert firsts[:4] == Selector("h100").find_top_solutions_many(problems[:4], 8)
 
 
-def test_a_convolution_s_long_shots_are_listed_only_for_a_longer_answer(monkeypatch):
+def test_a_convolution_s_long_shots_come_after_the_first_picks():
     problem = Conv(64, 64, 56, 64, 3, padding=1, dtype="fp16", layout="NHWC")
     every = [
         each.candidate.family.algorithm for each in Selector("h100").find_all_solutions(problem)
     ]
     assert set(every[:8]) == {"implicit_gemm"}
     assert set(every[8:]) >= {"gemm", "winograd", "fft", "direct"}
-    for family in (Im2col, Winograd, Fft, Direct):
-        monkeypatch.setattr(family, "space", lambda *_: pytest.fail("it was listed"))
-    assert len(Selector("h100").find_top_solutions(problem, 8)) == 8

@@ -47,6 +47,19 @@ def test_the_shipped_model_on_problems_of_every_kind_that_it_never_saw():
     assert efficiency(model, fresh, 5) >= 0.99
 
 
+def test_the_h100_s_model_never_saw_the_layers_that_are_scored():
+    seen = Selector("h100").model.trained_on
+    assert fingerprint(Gemm(4096, 4096, 4096, "bf16")) in seen
+    assert fingerprint(Gemm(4096, 6144, 4096, "bf16")) not in seen
+
+
+def test_the_shipped_model_s_uncertainty_is_calibrated():
+    outcomes = model_outcomes(Selector("h100").model, H100, recorded("fresh_h100"))
+    picks = [pick for each in outcomes.values() for pick in each.picks]
+    inside = [abs(math.log(x.measured_us / x.predicted_us)) < 1.645 * x.uncertainty for x in picks]
+    assert 0.85 < statistics.mean(inside) < 0.96
+
+
 def test_it_learns_from_only_the_top_5_of_each_shape():
     table = shapes(slice(200))
     tiled = [

@@ -50,5 +50,5 @@ def test_another_process_s_search_is_found_even_under_an_id_that_was_used(tmp_pa
     with closing(sqlite3.connect(tmp_path / FILE_NAME)) as other, other:
         other.execute("DELETE FROM searches WHERE problem = 'c'")
         other.execute("UPDATE searches SET problem = 'd', uid = 'new' WHERE problem = 'b'")
-    clock[0] += 0.002
+    clock[0] += 0.006
     assert not index.lacks("d") and not index.lacks("d") and index.lacks("e")

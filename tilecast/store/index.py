@@ -13,7 +13,7 @@ _NEWER = """SELECT id, CAST(uid AS BLOB), CAST(problem AS BLOB) FROM searches
 # A large store is read over many lookups, so that none of them waits long.
 _SEARCHES_AT_ONCE = 256
 # What another process stores is noticed after at most this long.
-_FRESH_S = 1e-3
+_FRESH_S = 5e-3
 
 
 class ProblemIndex:
