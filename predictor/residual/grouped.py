@@ -56,7 +56,7 @@ from tilecast.predictor.shortlist import Shortlist
 GROUPED_KIND = "grouped"
 # The first few picks are among so many finalists, which one network chooses from a shortlist of the
 # analytical model's best. On recorded times, correcting all ranks no better.
-_SHORTLIST, _FINALISTS = 32, 12
+_SHORTLIST, _FINALISTS = 48, 12
 _Kept = TypeVar("_Kept")
 
 
