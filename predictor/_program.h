@@ -25,8 +25,6 @@ typedef struct {
     float (*memory)[CHUNK], **slots;
 } Program;
 
-#define NARROW (CHUNK / 2)
-
 /* The build turns jump tables off, as some processors predict an indirect jump poorly. */
 INLINE void run_step(int operation, int width, float *restrict result, const float *restrict x,
                      const float *restrict y, const float *restrict z) {
@@ -64,19 +62,23 @@ INLINE void run_steps(const Step *step, const Step *end, int width, float *const
                  slots[step->z]);
 }
 
+/* Few candidates need only the start of each slot. Each width has its own code, with no loops. */
+INLINE void run_steps_on(const Step *step, const Step *end, int64_t count, float *const *slots) {
+    if (count > 48) run_steps(step, end, CHUNK, slots);
+    else if (count > 32) run_steps(step, end, 48, slots);
+    else if (count > 16) run_steps(step, end, 32, slots);
+    else run_steps(step, end, 16, slots);
+}
+
 /* Runs `count` candidates: the `rows`, or else all. `given` and `results` go by that order. */
 INLINE void run_program(const Program *p, const float *sizes, const int64_t *rows,
                         const float *given, int64_t count, float *results) {
-    /* Few candidates need only the start of each slot, and so less of the cache. */
-    const int is_narrow = count <= NARROW;
     for (int j = 0; j < p->sizes; j++) {
         float *slot = p->memory[p->columns + p->given + j];
-        for (int i = 0; i < NARROW; i++) slot[i] = sizes[j];
-        for (int i = NARROW; !is_narrow && i < CHUNK; i++) slot[i] = sizes[j];
+        for (int i = 0; i < CHUNK; i++) slot[i] = sizes[j];
     }
     const Step *own = p->steps + p->shared_steps, *end = p->steps + p->step_count;
-    if (is_narrow) run_steps(p->steps, own, NARROW, p->slots);
-    else run_steps(p->steps, own, CHUNK, p->slots);
+    run_steps_on(p->steps, own, count, p->slots);
 
     const int64_t computed = rows || p->given ? count : p->distinct;
     for (int64_t at = 0; at < computed; at += CHUNK) {
@@ -90,8 +92,7 @@ INLINE void run_program(const Program *p, const float *sizes, const int64_t *row
         }
         for (int j = 0; j < p->given; j++)
             memcpy(p->memory[p->columns + j], given + j * count + at, size * sizeof(float));
-        if (size > NARROW) run_steps(own, end, CHUNK, p->slots);
-        else run_steps(own, end, NARROW, p->slots);
+        run_steps_on(own, end, size, p->slots);
         for (int j = 0; j < p->output_count; j++)
             memcpy(results + j * count + at, p->slots[p->outputs[j]], size * sizeof(float));
     }

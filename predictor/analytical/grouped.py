@@ -197,10 +197,13 @@ def rates_of(blocks: Blocks, problem: GroupedGemm, hardware: Hardware) -> Rates:
     return Rates._make(np.array(columns, np.float32))
 
 
-def grouped_cost(r: Rates, work: Work, itemsize: int, hardware: Hardware) -> GroupedCost:
+def grouped_cost(
+    r: Rates, work: Work, itemsize: int, hardware: Hardware, refetches: bool = True
+) -> GroupedCost:
     """Each config's predicted time, with the terms and the schedule behind it.
 
-    A lookup records it as a `Program`.
+    A lookup records it as a `Program`. Without `refetches`, each operand is read from memory once,
+    whatever the config's `group_m`.
     """
     constants, n, k = _constants(hardware), work.n, work.k
 
@@ -227,7 +230,10 @@ def grouped_cost(r: Rates, work: Work, itemsize: int, hardware: Hardware) -> Gro
     worked = steps * np.maximum(r.pads, tile_fill)
     math, stall, latency = worked * r.math_us, worked * r.stall_us, steps * r.latency_us
     loads = steps * (rows * r.a_load_us + columns * r.b_load_us)
-    dram = _dram_bytes(r, work, itemsize, hardware, tiles_m, tiles_n) * r.dram_us / blocks
+    traffic = _least_bytes(work, itemsize, hardware)
+    if refetches:
+        traffic = _dram_bytes(r, work, itemsize, hardware, tiles_m, tiles_n)
+    dram = traffic * r.dram_us / blocks
     store = r.block_m * r.block_n * r.store_us * np.maximum(r.pads * _HALF, tile_fill)
 
     def wave_us(per_unit: Column, count: Column) -> Column:
@@ -265,6 +271,13 @@ def grouped_cost(r: Rates, work: Work, itemsize: int, hardware: Hardware) -> Gro
         "steps": steps,
     }
     return GroupedCost(r.launch_us + busy, terms, schedule)
+
+
+def _least_bytes(work: Work, size: int, hardware: Hardware) -> Column:
+    """The traffic to memory if the cache kept everything."""
+    rows = work.active * work.n + np.minimum(work.rows, work.rows_of_a)
+    written = work.pairs * work.n * (_constants(hardware).write_back_share * max(size, 2))
+    return rows * work.k * size + written
 
 
 def _dram_bytes(

@@ -54,9 +54,9 @@ from tilecast.predictor.selection import FIRST_PICKS, Answers, behind
 from tilecast.predictor.shortlist import Shortlist
 
 GROUPED_KIND = "grouped"
-# The first few picks are among so many finalists, which one network chooses from a shortlist of the
+# The first few picks are the finalists, which one network chooses from a shortlist of the
 # analytical model's best. On recorded times, correcting all ranks no better.
-_SHORTLIST, _FINALISTS = 48, 12
+_SHORTLIST, _FINALISTS = 48, FIRST_PICKS
 _Kept = TypeVar("_Kept")
 
 
@@ -92,15 +92,13 @@ class _Predictor:
         return self._recorded(model)
 
     def shortlist(self, is_offered: Column, answers: Answers) -> Shortlist:
-        """It chooses as if every config had the tallest group.
+        """It chooses as if the cache kept every operand.
 
-        Those that differ only in their groups are then scored once, and are chosen together.
+        Configs that differ only in their groups are then scored once, and are chosen together.
         """
-        rates = self._rates._replace(
-            group_m=self._rates.group_m.max(initial=1),
-            launch_us=np.where(is_offered, self._rates.launch_us, np.inf),
-        )
-        times = self._recorded(lambda work: [self._cost(work, rates).total_us])
+        rates = self._rates._replace(launch_us=np.where(is_offered, self._rates.launch_us, np.inf))
+        rest = (self._like.variant.itemsize, self._hardware, False)
+        times = self._recorded(lambda work: [grouped_cost(rates, work, *rest).total_us])
         return Shortlist(times, self._inputs, self._corrections, answers, _SHORTLIST, _FINALISTS)
 
     def cost(self, problem: GroupedGemm) -> GroupedCost:
@@ -120,9 +118,8 @@ class _Predictor:
         count, sizes = len(self._blocks.stages), len(work_numbers(self._like))
         return Program(lambda *numbers: outputs(Work.of(numbers)), count, sizes)
 
-    def _cost(self, work: Work, rates: Rates | None = None) -> GroupedCost:
-        itemsize = self._like.variant.itemsize
-        return grouped_cost(rates or self._rates, work, itemsize, self._hardware)
+    def _cost(self, work: Work) -> GroupedCost:
+        return grouped_cost(self._rates, work, self._like.variant.itemsize, self._hardware)
 
 
 def _networks(model: ResidualModel, hardware: Hardware) -> list[Network]:

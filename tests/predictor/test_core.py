@@ -30,7 +30,7 @@ def floats(*values):
     return np.array(values, np.float32)
 
 
-@pytest.mark.parametrize("count", [1, 32, 33, 64, 200])
+@pytest.mark.parametrize("count", [1, 17, 32, 33, 49, 64, 200])
 def test_a_program_gives_the_bits_of_its_model(either, count):
     rng = np.random.default_rng(count)
     tile, cost, given = rng.integers(1, 9, (3, count)).astype(np.float32)
