@@ -316,14 +316,12 @@ class Gemm(Contraction):
     def key(self) -> str:
         """Its name in a store. Stored files depend on this exact text."""
         # Each lookup with a store reads this, so the usual case avoids function calls.
-        factors = "alpha=1 beta=0"
-        if self.alpha != 1 or self.beta:
-            factors = f"alpha={_scale_key(self.alpha)} beta={_scale_key(self.beta)}"
-        sizes = f"{self.m}x{self.n}x{self.k}"
-        plain = f"gemm {sizes} {self.dtype} {self.layout} batch={self.batch} {factors}"
-        if len(self.cache_key) == len(_ALWAYS_SHOWN):
-            return plain
-        return " ".join([plain, *self._option_words()])
+        m, n, k, dtype, layout, batch, alpha, beta, *options = self.cache_key
+        rest = "batch=1 alpha=1 beta=0"
+        if batch != 1 or alpha != 1.0 or beta:
+            rest = f"batch={batch} alpha={_scale_key(alpha)} beta={_scale_key(beta)}"
+        plain = f"gemm {m}x{n}x{k} {dtype} {layout} {rest}"
+        return " ".join([plain, *self._option_words()]) if options else plain
 
     @classmethod
     def from_key(cls, key: str) -> Self:

@@ -15,11 +15,13 @@ LAYER = Conv(8, 64, 14, 96, 3, padding=1, dtype="fp16", layout="NHWC")
 
 @pytest.mark.filterwarnings("ignore:the model .* another version of conv")
 def test_a_model_gives_the_answers_that_it_gave():
-    found = Selector("h100", model=FORMATS / "model-2-conv.npz").find_all_solutions(LAYER)
-    times = {each.id: each.predicted_us for each in found}
+    selector = Selector("h100", model=FORMATS / "model-2-conv.npz")
     expected = dict(json.loads((FORMATS / "model-2-conv.json").read_text()))
     assert len(expected) == 5
-    assert {id: times[id] for id in expected} == pytest.approx(expected, 1e-4)
+    # They are asked for by id, because the shipped model decides which inner GEMMs are offered.
+    ranker = selector.engine.candidates.rankers[LAYER.op]
+    found = ranker.predict(LAYER, [selector.find_by_id(id) for id in expected])
+    assert {each.candidate.id: each.predicted_us for each in found} == pytest.approx(expected, 1e-4)
 
 
 def test_a_frozen_file_serves_a_winner_of_each_family():
