@@ -12,8 +12,8 @@ from torch.nn.functional import linear as linear_by_pytorch
 
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.torch.convolution import conv2d
+from tilecast.torch.layer_shortcuts import layer_shortcuts
 from tilecast.torch.preparation import prepare
-from tilecast.torch.resting import rests
 from tilecast.torch.routing import is_direct, is_plain, route, route_scaled
 from tilecast.torch.stock import require_storage
 
@@ -66,14 +66,14 @@ class Linear(nn.Linear):
             return route("linear", input, weight, bias)
         # A model that is bound by its launches pays about 0.5% for each call that is made here.
         if (
-            (rest := rests.get(id(self)))
-            and rest.calls_left
-            and rest.thread == get_ident()
-            and rest.elements == input.numel()
-            and not (is_grad_enabled() or (rest.has_kernel and is_capturing()))
+            (shortcut := layer_shortcuts.get(id(self)))
+            and shortcut.calls_left
+            and shortcut.thread == get_ident()
+            and shortcut.elements == input.numel()
+            and not (is_grad_enabled() or (shortcut.has_kernel and is_capturing()))
         ):
-            rest.calls_left -= 1
-            rest.tally.on_pytorch += 1
+            shortcut.calls_left -= 1
+            shortcut.tally.on_pytorch += 1
             return linear_by_pytorch(input, weight, bias)
         return route("linear", input, weight, bias, layer=id(self))
 

@@ -30,8 +30,8 @@ from tilecast.torch.device import Device
 from tilecast.torch.gains import LONG_US, lacks_fp8_product
 from tilecast.torch.geometry import Geometry, geometry_of
 from tilecast.torch.launching import Plan
+from tilecast.torch.layer_shortcuts import layer_shortcuts
 from tilecast.torch.reporting import Tally
-from tilecast.torch.resting import rests
 from tilecast.torch.stock import (
     check_scaled,
     is_served,
@@ -182,7 +182,7 @@ class Planner:
 
     def forget_plans(self) -> None:
         self.plans, self.shortcuts = OrderedDict(), {}
-        rests.clear()
+        layer_shortcuts.clear()
 
     def promises_kernel(self, chooser: Chooser, problem: Problem) -> bool:
         """Whether the user has asked for tilecast's pick, even if a call must wait for it."""
@@ -288,7 +288,7 @@ def expected_gain(problem: Gemm, place: torch.device) -> float:
         return 1.0
     if _planner.promises_kernel(chooser, problem):
         return math.inf
-    if not may_take_over(place):
+    if _planner.why_unchanging(chooser):
         return 1.0
     chooser.tune_if_new(problem)
     offers = chooser.timed_offers(problem, None) or chooser.predicted_offers(problem, at_once=True)
@@ -340,7 +340,7 @@ def configure(
     global _planner
     policy = Policy.checked(mode, k, budget_s)
     _planner = Planner(policy, *_checked_places(store, frozen), always)
-    rests.clear()
+    layer_shortcuts.clear()
     for listener in after_configure:
         listener()
 

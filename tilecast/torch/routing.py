@@ -30,8 +30,8 @@ from tilecast.kernels.problem import Problem
 from tilecast.torch import interception
 from tilecast.torch.geometry import Geometry
 from tilecast.torch.launching import Plan
+from tilecast.torch.layer_shortcuts import add_layer_shortcut
 from tilecast.torch.planner import Key, current_planner, plan_of, run, served_geometry
-from tilecast.torch.resting import begin_rest
 from tilecast.torch.stock import STOCK, autocast, check_scaled, is_served, require_storage, stock
 from tilecast.torch.takeover import Takeover
 from tilecast.torch.waiting import Stock
@@ -99,7 +99,7 @@ def _folded(matrices: Tensor) -> Tensor:
 def route(name: str, a: Tensor, b: Tensor, bias: Tensor | None = None, layer: int = 0) -> Tensor:
     """Computes a product: by PyTorch, by a direct launch, or else through the dispatcher.
 
-    `layer` is the id of the layer that calls, which may be given a rest.
+    `layer` is the id of the layer that calls, which may be given a shortcut of its own.
     """
     if key := shortcut_key(name, a, b, bias):
         tally = (planner := current_planner()).shortcuts.get(key)
@@ -107,7 +107,7 @@ def route(name: str, a: Tensor, b: Tensor, bias: Tensor | None = None, layer: in
         if tally and (key[0] or not (a.is_cuda and is_capturing())):
             tally.on_pytorch += 1
             if layer and not (is_grad_enabled() or planner.has_promised):
-                begin_rest(layer, a, tally)
+                add_layer_shortcut(layer, a, tally)
             return STOCK[name](a, b) if bias is None else STOCK[name](a, b, bias)
         if interception.is_enabled():
             return stock(name, a, b, bias)

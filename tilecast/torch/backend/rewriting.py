@@ -16,7 +16,7 @@ from tilecast.kernels.gemm.problem import Gemm
 from tilecast.torch.backend.formulas import aten, value_of
 from tilecast.torch.backend.operator import FUSED_PRODUCT, MOST_SIBLING_ROWS, problem_of
 from tilecast.torch.backend.siblings import join, sibling_groups
-from tilecast.torch.backend.sites import Site, bare_site, fused_sites
+from tilecast.torch.backend.sites import Site, bare_site, fused_sites, places_of
 from tilecast.torch.planner import expected_gain, may_take_over, predicted_us
 from tilecast.torch.stock import is_served
 
@@ -34,7 +34,7 @@ def rewrite(graph: Graph, is_captured: bool) -> None:
         warn(f"a graph's products are left to Inductor: {describe_error(error)}")
         return
     # The last site goes first, since a later one holds on to the end of an earlier one.
-    places = {node: place for place, node in enumerate(graph.nodes)}
+    places = places_of(graph)
     calls = {}
     for site in sorted(sites, key=lambda site: places[site.end], reverse=True):
         # The result's shape would not do: a weight's gradient sums over a varying count of tokens.

@@ -10,12 +10,12 @@ from torch.fx import Graph, Node, map_arg
 
 from tilecast.torch.backend.formulas import CAST, value_of
 from tilecast.torch.backend.operator import SIBLING_PRODUCTS
-from tilecast.torch.backend.sites import VIEWS, Site, is_same, regions_of
+from tilecast.torch.backend.sites import VIEWS, Site, is_same, places_of, regions_of
 
 
 def sibling_groups(graph: Graph, sites: Sequence[Site]) -> list[list[Site]]:
     """Groups bare sites, which come in the graph's order. All of a group can run at its first."""
-    places, regions = _places(graph), regions_of(graph)
+    places, regions = places_of(graph), regions_of(graph)
 
     def is_ready(node: Node, first: Node) -> bool:
         if places[node] < places[first]:
@@ -42,7 +42,7 @@ def sibling_groups(graph: Graph, sites: Sequence[Site]) -> list[list[Site]]:
 
 def join(graph: Graph, calls: Sequence[Node]) -> None:
     """Replaces a group's calls of the fused product by one call, where the first one stood."""
-    first, places = calls[0], _places(graph)
+    first, places = calls[0], places_of(graph)
 
     def bring_forward(node: Node) -> None:
         if places[node] > places[first]:
@@ -61,7 +61,3 @@ def join(graph: Graph, calls: Sequence[Node]) -> None:
             call.replace_all_uses_with(result, propagate_meta=True)
     for call in calls:
         graph.erase_node(call)
-
-
-def _places(graph: Graph) -> dict[Node, int]:
-    return {node: place for place, node in enumerate(graph.nodes)}

@@ -73,6 +73,10 @@ def fused_sites(graph: Graph) -> Iterator[Site]:
             yield site
 
 
+def places_of(graph: Graph) -> dict[Node, int]:
+    return {node: place for place, node in enumerate(graph.nodes)}
+
+
 def regions_of(graph: Graph) -> dict[Node, object]:
     """Work may move only within a region: among nodes on one stream, with no write between."""
     writes = itertools.accumulate(map(_is_mutation, graph.nodes))

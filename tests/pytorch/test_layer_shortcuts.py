@@ -10,7 +10,7 @@ pytest.importorskip("torch")
 import torch
 
 import tilecast.torch as tt
-from tilecast.torch import layers, resting
+from tilecast.torch import layer_shortcuts, layers
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def test_new_settings_end_it(layer, launches):
 
 def test_another_type_is_noticed_when_it_ends(layer):
     layer.double()
-    for _ in range(resting.LONGEST_REST + 1):
+    for _ in range(layer_shortcuts.MOST_CALLS + 1):
         layer(torch.ones(4, 16).double())
     assert any("float64" in row.problem for row in tt.report().rows)
 
