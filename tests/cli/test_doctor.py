@@ -4,7 +4,7 @@ import pytest
 
 from tests.recorded import read_rows
 from tests.scripted import selector_over
-from tilecast import Selector
+from tilecast import DeviceError, Selector
 from tilecast.cli import doctor
 from tilecast.kernels.catalogue import families_of
 from tilecast.kernels.gemm import cpu as cpu_launches
@@ -59,6 +59,24 @@ def test_a_family_that_is_wrong_fails_its_own_check(monkeypatch):
     monkeypatch.setattr(doctor, "_runtime", lambda selector: ("passed", ""))
     checks = doctor.examine(Selector.for_device("cpu", False))
     assert [each.name.split()[0] for each in checks if each.verdict == "failed"] == ["numpy_matmul"]
+
+
+def test_a_problem_that_cannot_be_prepared_fails_alone(monkeypatch):
+    selector = Selector.for_device("cpu", False)
+    build = selector.engine.tuner.runtime.build
+
+    def all_but_the_first(problem, *arguments, **options):
+        if problem == CHECKED[1]:
+            raise DeviceError("the worker ended")
+        return build(problem, *arguments, **options)
+
+    monkeypatch.setattr(selector.engine.tuner.runtime, "build", all_but_the_first)
+    monkeypatch.setattr(doctor, "checked_problems", lambda: [CHECKED[1], CHECKED[6]])
+    for name in ("_runtime", "_model"):
+        monkeypatch.setattr(doctor, name, lambda *_: ("passed", ""))
+    _, *checks, _ = doctor.examine(selector)
+    found = [(each.name.split()[0], each.verdict) for each in checks]
+    assert found == [("preparing", "failed"), ("numpy_matmul", "passed")]
 
 
 def test_fp8_is_checked_in_the_encoding_that_the_device_has(interpreter, monkeypatch):

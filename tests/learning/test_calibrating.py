@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from tests.interpreter import InterpreterCompiler, InterpreterDriver
-from tilecast import Gemm, Selector, TilecastWarning, load_hardware
+from tilecast import Gemm, Selector, TilecastWarning, UnavailableError, load_hardware
 from tilecast.bench.compile.builder import Compilers
 from tilecast.engine import opening
 from tilecast.engine.refinement import ModelCache
@@ -152,6 +152,12 @@ def test_it_refuses_before_any_work(arguments, cause):
     output, *device = arguments.removeprefix("-o ").split(" --device ")
     with pytest.raises(ValueError, match=cause):
         calibrating.calibrate(output, *device)
+
+
+def test_with_no_gpu_it_says_that_none_was_found(monkeypatch):
+    monkeypatch.setattr(opening, "present_gpus", lambda: iter(()))
+    with pytest.raises(UnavailableError, match="no GPU was found"):
+        calibrating.calibrate("mine.toml", " AUTO")
 
 
 def test_the_sweep_has_one_variant_and_all_sizes():

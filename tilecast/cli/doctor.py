@@ -144,21 +144,39 @@ def examine(selector: Selector, sweep: SweepTable | None = None) -> Iterator[Che
     for problem in checked_problems():
         if selector.hardware.dtype_refusal(problem.dtype or ""):
             continue
-        by_kernel: dict[str, list[Candidate]] = {}
-        for solution in selector.find_all_solutions(problem):
-            if not isinstance(solution.candidate.family, LibraryFamily):
-                by_kernel.setdefault(solution.kernel, []).append(solution.candidate)
-        # A library may refuse any kernel but one that it has named itself.
-        libraries = selector.engine.candidates.options.libraries
-        for library in (each for each in libraries if each.operation == problem.op):
-            if answers := selector.engine.tuner.runtime.ask(library, "heuristic", problem):
-                by_kernel[library.name] = [answers[0]]
-        for kernel, candidates in by_kernel.items():
-            yield _attempt(
-                f"{kernel} on {problem}", partial(_family, selector, problem, candidates)
-            )
+        try:
+            by_kernel = _chosen(selector, problem)
+            # One batch compiles on every core, where each family's check would use one or two.
+            every = [each for chosen in by_kernel.values() for each in chosen]
+            selector.engine.tuner.runtime.build(problem, every, to_test=True)
+        except TilecastError as error:
+            yield Check(f"preparing {problem}", "failed", str(error))
+            continue
+        for kernel, chosen in by_kernel.items():
+            yield _attempt(f"{kernel} on {problem}", partial(_family, selector, problem, chosen))
     if selector.hardware.speeds:
         yield _attempt("model", lambda: _model(selector, sweep))
+
+
+def _chosen(selector: Selector, problem: Contraction) -> dict[str, list[Candidate]]:
+    """The candidates to check of each family: its first, and its first that splits K."""
+    chosen: dict[str, list[Candidate]] = {}
+    for each in (solution.candidate for solution in selector.find_all_solutions(problem)):
+        if not isinstance(each.family, LibraryFamily):
+            taken = chosen.setdefault(each.kernel, [each])
+            if _splits(each) and not _splits(taken[-1]):
+                taken.append(each)
+    # A library may refuse any kernel but one that it has named itself.
+    offers = selector.engine.candidates
+    for library in (each for each in offers.options.libraries if each.operation == problem.op):
+        answers = selector.engine.tuner.runtime.ask(library, "heuristic", problem)
+        if offered := [each for each in answers if offers.offers(problem, each)]:
+            chosen[library.name] = offered[:1]
+    return chosen
+
+
+def _splits(candidate: Candidate) -> bool:
+    return bool(candidate.config.get("split_k", 1) > 1)
 
 
 def _attempt(name: str, check: Callable[[], tuple[str, str]]) -> Check:
@@ -182,14 +200,10 @@ def _runtime(selector: Selector) -> tuple[str, str]:
     return "passed" if max(times) <= (1 + _MOST_DRIFT) * min(times) else "doubtful", detail
 
 
-def _family(
-    selector: Selector, problem: Contraction, candidates: list[Candidate]
-) -> tuple[str, str]:
+def _family(selector: Selector, problem: Contraction, chosen: list[Candidate]) -> tuple[str, str]:
     """Checks a family's output against the device's reference, and against float64 on the host."""
     from tilecast.kernels.reference import expected_outputs, sample_operands
 
-    split = [each for each in candidates if each.config.get("split_k", 1) > 1]
-    chosen = list(dict.fromkeys([candidates[0], *split[:1]]))
     trials = selector.tune(problem, mode="full", only=chosen, refresh=True).trials
     if failed := [trial for trial in trials if trial.status in FAILURES]:
         return "failed", f"{failed[0].id}: {failed[0].reason}"

@@ -119,8 +119,9 @@ def _described(device: str, name: str, progress: Progress) -> tuple[Reported, Ha
         opened = open_runtime(device, None, settings)
     with closing(opened):
         if not isinstance(opened, GpuRuntime):
-            error = UnavailableError if device == "auto" else InvalidInputError
-            raise error("calibrate measures a GPU, and the device is the CPU, which needs none")
+            if device.strip().lower() == "auto":
+                raise UnavailableError("no GPU was found, and a CPU needs no calibration")
+            raise InvalidInputError("the device is the CPU, which needs no calibration; give a GPU")
         guess = like_nearest(reported := opened.driver.reported)
         compilers = Compilers.for_hardware(guess, settings.c_compiler, settings.cache)
         values, sources = {}, _unmeasured_sources(guess, reported)
