@@ -2,16 +2,22 @@
 
 python -m benchmarks.calibration_quality borrowing
 python -m benchmarks.calibration_quality replay
-python -m benchmarks.calibration_quality device FOLDER [--fresh 24]
+python -m benchmarks.calibration_quality device FOLDER [--cache NEW_FOLDER]
+python -m benchmarks.calibration_quality score FOLDER
 
-The first two use recorded times. The last needs an H100 or an H200. It hides every description and
-model of Hopper, calibrates from empty caches, and scores the first pick on shapes that the
-calibration never saw: among the recorded candidates, and against fresh full searches.
+Only `device` needs a GPU: an H100 or an H200. It hides every description and model of Hopper, and
+calibrates from empty caches. It writes calibrated.toml, its model and the sweep's times. A later
+run can take `--cache` as its TILECAST_CACHE, and so compile less.
+
+`score` gives that model's first pick on recorded shapes that it never saw. Against full searches:
+
+python -m benchmarks.first_pick score RECORDED --hardware FOLDER/calibrated.toml
 """
 
 from __future__ import annotations
 
 import argparse
+import gzip
 import os
 import statistics
 import tempfile
@@ -93,41 +99,42 @@ def replay() -> None:
             show(f"{count} problems, {k} of each", calibrating.fitted(swept, card).model)
 
 
-def on_device(folder: Path, device: str, fresh: int) -> None:
+def on_device(folder: Path, device: str, cache: Path) -> None:
     visible = [name for name in described_names() if load_hardware(name).architecture not in HIDDEN]
     folder.mkdir(parents=True, exist_ok=True)
+    # It fails if the folder exists, since a calibration is timed from empty caches.
+    cache.mkdir(parents=True)
+    read_tables = calibrating.read_tables
+
+    def read_and_keep(tables, schema) -> Measurements:
+        (folder / "sweep.csv.gz").write_bytes(gzip.compress(tables[0].read_bytes()))
+        return read_tables(tables, schema)
+
     with (
         tempfile.TemporaryDirectory() as empty,
         mock.patch.object(present_gpu, "described_names", lambda: visible),
+        mock.patch.object(calibrating, "read_tables", read_and_keep),
         mock.patch.dict(shipped.LENDERS, clear=True),
     ):
-        folders = ("TILECAST_CACHE", "TILECAST_GPUS", "TILECAST_STORE", "TRITON_CACHE_DIR")
-        os.environ.update({name: f"{empty}/{name}" for name in folders})
+        folders = ("TILECAST_GPUS", "TILECAST_STORE", "TRITON_CACHE_DIR")
+        os.environ.update({name: f"{empty}/{name}" for name in folders}, TILECAST_CACHE=str(cache))
         done = calibrating.calibrate(folder / "calibrated.toml", device, Stages().note)
         card, model = done.hardware, done.training.model
         print(f"{card.product}: calibrated in {done.elapsed_s:.0f} s\n{card.speeds}")
         print(f"{done.training.rows} times of {done.training.problems} problems", flush=True)
-        gpu = "h200" if "H200" in card.product else "h100"
-        for name in (f"leading_{gpu}", f"gemm_{gpu}", *["wide_h100"] * (gpu == "h100")):
-            table = recorded(name, card)
-            before, after = (first_pick(each, card, table) for each in (ANALYTICAL, model))
-            print(f"{name}: first pick {after}, and {before} with no correction", flush=True)
-        if fresh:
-            layers = sorted(recorded("gemm_h100", card).times, key=fingerprint)
-            unseen = [p for p in layers if fingerprint(p) not in model.trained_on]
-            against_full_searches(device, card, model, unseen[:fresh])
+        with Selector.for_device(device, store=False) as later:
+            assert later.model.id == model.id, "a later run did not find the calibration"
 
 
-def against_full_searches(device: str, card, model, problems) -> None:
-    candidates, scores = candidates_for(card, VARIANT), []
-    with Selector.for_device(device, store=False, candidates=candidates) as selector:
-        assert selector.model.id == model.id, "a later run did not find the calibration"
-        picks = {problem: selector.find_best_solution(problem).candidate for problem in problems}
-        for problem, pick in picks.items():
-            trials = selector.tune(problem, mode="full").trials
-            times = {trial.candidate: trial.time_us for trial in trials if trial.time_us}
-            scores.append(min(times.values()) / times[pick])
-    print(f"fresh full searches of {len(candidates)} candidates: first pick {summary(scores)}")
+def score(folder: Path) -> None:
+    """Scores a calibration's model, and no correction, on the same recorded problems."""
+    card = load_hardware(folder / "calibrated.toml")
+    model, gpu = shipped.shipped_model(card), "h200" if "H200" in card.product else "h100"
+    for name in (f"leading_{gpu}", f"gemm_{gpu}", *["wide_h100"] * (gpu == "h100")):
+        table = recorded(name, card)
+        unseen = table.of(p for p in table.times if fingerprint(p) not in model.trained_on)
+        before, after = (first_pick(each, card, unseen) for each in (ANALYTICAL, model))
+        print(f"{name}: first pick {after}, and {before} with no correction", flush=True)
 
 
 class Stages:
@@ -144,13 +151,16 @@ class Stages:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["borrowing", "replay", "device"])
+    parser.add_argument("part", choices=["borrowing", "replay", "device", "score"])
     parser.add_argument("folder", type=Path, nargs="?", default=Path("calibration"))
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--fresh", type=int, default=24, help="Shapes to search in full.")
+    parser.add_argument("--cache", type=Path, help="A new folder, to keep the compiled kernels.")
     arguments = parser.parse_args()
     if arguments.part == "device":
-        on_device(arguments.folder, arguments.device, arguments.fresh)
+        with tempfile.TemporaryDirectory() as scratch:
+            on_device(arguments.folder, arguments.device, arguments.cache or Path(scratch, "cache"))
+    elif arguments.part == "score":
+        score(arguments.folder)
     else:
         {"borrowing": borrowing, "replay": replay}[arguments.part]()
 

@@ -1,14 +1,14 @@
 """The model's first pick against a full search among all our GEMM kernels, on real layers.
 
 python -m benchmarks.first_pick record FOLDER [--seconds 60] [--device cuda:0]
-python -m benchmarks.first_pick score FOLDER [--model FILE]
+python -m benchmarks.first_pick score FOLDER [--model FILE] [--hardware calibrated.toml]
 
-`record` needs a GPU, and writes three tables. It then scores the shipped model.
+`record` needs a GPU, scores the shipped model, and writes three tables.
 
 - search.csv.gz: every candidate on the decode and prefill shapes of `benchmarks.torch_layers`.
-- training.csv.gz: the leading candidates on other layers, for as long as `--seconds` allows.
 - afresh.csv.gz: the search's fastest and the model's picks, timed again by `cublaslt_speed.race`
   in CUDA graphs, so that no winner keeps the luck that made it win.
+- training.csv.gz: the leading candidates on other layers, for as long as `--seconds` allows.
 
 `score` needs only those tables. `--device cpu` is a trial of the script, on tiny shapes.
 """
@@ -68,12 +68,14 @@ def afresh(selector: Selector, problem: Gemm, candidates: list[Candidate]) -> li
     return [Trial(candidate, Status.TIMED, us, 1) for candidate, us in times.items()]
 
 
-def record(folder: Path, device: str, seconds: float, seed: int) -> Selector:
+def record(folder: Path, device: str, seconds: float, seed: int) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    if (folder / "search.csv.gz").exists():
+        raise SystemExit(f"{folder} has a search already; give another folder")
     started, selector = time.monotonic(), Selector.for_device(device, store=False)
     hardware, tuner = selector.hardware, selector.engine.tuner
     shipped, analytical = Selector(hardware), Selector(hardware, model="none")
     runtime, provenance = tuner.runtime, tuner.records.provenance
-    folder.mkdir(parents=True)
 
     def table(name: str, **changes: str) -> SweepTable:
         path = folder / f"{name}.csv.gz"
@@ -94,6 +96,13 @@ def record(folder: Path, device: str, seconds: float, seed: int) -> Selector:
         finalists[problem] = list(dict.fromkeys([*fastest[:FASTEST_AFRESH], *picks]))
         say(f"searched {len(trials)} of {len(ordered)} on {problem}")
 
+    again = table("afresh", timing="CUDA graphs, cold cache")
+    for problem, candidates in finalists.items():
+        again.add(problem, afresh(selector, problem, candidates))
+    say("timed the finalists afresh")
+    score(folder, shipped)
+
+    # This comes last, so that the score is safe if the run is cut short.
     training, done, deadline = table("training"), set(), time.monotonic() + seconds
     for problem in map(sized, training_problems(seed)):
         if time.monotonic() > deadline:
@@ -102,12 +111,6 @@ def record(folder: Path, device: str, seconds: float, seed: int) -> Selector:
             training.add(problem, timed(runtime, problem, leading(own(analytical, problem))))
             done.add(problem)
     say(f"timed the leaders of {len(done)} problems to train on")
-
-    again = table("afresh", timing="CUDA graphs, cold cache")
-    for problem, candidates in finalists.items():
-        again.add(problem, afresh(selector, problem, candidates))
-    say("timed the finalists afresh")
-    return shipped
 
 
 def score(folder: Path, selector: Selector) -> None:
@@ -129,7 +132,8 @@ def score(folder: Path, selector: Selector) -> None:
     print(f"{len(search)} shapes, of which {selector.model.id} was trained on {seen}")
     print(f"{unretimed} first picks were not timed afresh")
     for name, speeds in rows.items():
-        print(f"{name}: {statistics.geometric_mean(speeds):.4f}, and {min(speeds):.3f} at worst")
+        mean = statistics.geometric_mean(speeds)
+        print(f"{name}: {mean:.4f}, and {min(speeds):.3f} at worst", flush=True)
 
 
 def main() -> None:
@@ -143,10 +147,9 @@ def main() -> None:
     parser.add_argument("--model")
     arguments = parser.parse_args()
     if arguments.step == "record":
-        selector = record(arguments.folder, arguments.device, arguments.seconds, arguments.seed)
+        record(arguments.folder, arguments.device, arguments.seconds, arguments.seed)
     else:
-        selector = Selector(arguments.hardware, model=arguments.model)
-    score(arguments.folder, selector)
+        score(arguments.folder, Selector(arguments.hardware, model=arguments.model))
 
 
 if __name__ == "__main__":
