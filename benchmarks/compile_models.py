@@ -64,7 +64,7 @@ def _encoder(is_tiny):
     sizes = (64, 96, 4, 1, 28) if is_tiny else (1280, 5120, 16, 4, 224)
     names = ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers")
     # When compiled, transformers 5.17 makes a mask that hides nothing, and attention then runs
-    # unfused and in fp32. Under a name of its own it gets none, as in eager code and later releases.
+    # unfused and in fp32. Under its own name it gets none, as in eager code and later releases.
     transformers.AttentionInterface.register("unmasked", transformers.AttentionInterface()["sdpa"])
     config = transformers.ViTConfig(
         **dict(zip((*names, "image_size"), sizes, strict=True)),

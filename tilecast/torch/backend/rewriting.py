@@ -6,17 +6,17 @@ import math
 import statistics
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import torch
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 
 from tilecast.hardware_models.errors import describe_error, warn
 from tilecast.kernels.gemm.problem import Gemm
 from tilecast.torch.backend.formulas import aten, value_of
 from tilecast.torch.backend.operator import FUSED_PRODUCT, MOST_SIBLING_ROWS, problem_of
+from tilecast.torch.backend.patches import as_product, patch_product
 from tilecast.torch.backend.siblings import join, sibling_groups
-from tilecast.torch.backend.sites import Site, bare_site, fused_sites, places_of
+from tilecast.torch.backend.sites import Site, bare_site, fused_sites, node_maker, places_of
 from tilecast.torch.planner import expected_gain, may_take_over, predicted_us
 from tilecast.torch.stock import is_served
 
@@ -28,8 +28,11 @@ _LEAST_UNCAPTURED_US = 100
 def rewrite(graph: Graph, is_captured: bool) -> None:
     """`is_captured` says whether Inductor will run the graph as a CUDA graph."""
     try:
+        for node in list(graph.nodes):
+            if (problem := patch_product(node)) and _is_measured(problem, value_of(node).device):
+                as_product(graph, node, problem)
         sites, groups = _worthwhile(graph, is_captured)
-    # Nothing is changed yet, so the user's compile survives whatever went wrong.
+    # The graph is whole at each step, so the user's compile survives whatever went wrong.
     except Exception as error:
         warn(f"a graph's products are left to Inductor: {describe_error(error)}")
         return
@@ -67,9 +70,7 @@ def _worthwhile(graph: Graph, is_captured: bool) -> tuple[list[Site], list[list[
     def gains_beside_siblings(problem: Gemm, place: torch.device) -> bool:
         if not is_captured or problem.m > MOST_SIBLING_ROWS:
             return False
-        # That gain was measured only on the kind of GPU whose library has a model.
-        is_known = math.isfinite(times_us(problem, place)[0]) and may_take_over(place)
-        return gain(problem, place) == math.inf or is_known
+        return gain(problem, place) == math.inf or _is_measured(problem, place)
 
     sites = [s for s in fused_sites(graph) if (job := _job(s)) and gains_by_fusing(*job)]
     fused = {node for site in sites for node in site.nodes}
@@ -84,6 +85,14 @@ def _worthwhile(graph: Graph, is_captured: bool) -> tuple[list[Site], list[list[
     groups = sibling_groups(graph, [site for site, job in bare if gains_beside_siblings(*job)])
     grouped = {site.end for group in groups for site in group}
     return sites + [site for site, job in bare if site.end in grouped or gain(*job) > 1], groups
+
+
+def _is_measured(problem: Gemm, place: torch.device) -> bool:
+    """Whether a rewrite that no model prices may be made here.
+
+    Their gains were measured only on the kind of GPU whose library has a model.
+    """
+    return may_take_over(place) and math.isfinite(predicted_us(problem, place)[0])
 
 
 def _job(site: Site) -> tuple[Gemm, torch.device] | None:
@@ -108,15 +117,7 @@ def _as_seen(matrix: torch.Tensor) -> torch.Tensor | None:
 
 def _replace(graph: Graph, site: Site, waits: bool) -> Node:
     source = site.products[0]
-    # Where a node came from stays with it, for profilers, but not what its inputs were.
-    meta = {name: x for name, x in source.meta.items() if name != "eager_input_vals"}
-
-    def call(target: Any, *arguments: Any) -> Node:
-        node = graph.call_function(target, arguments)
-        with value_of(source).fake_mode:
-            node.meta = meta | {"val": target(*map_arg(arguments, value_of))}
-        return node
-
+    call = node_maker(graph, source)
     with graph.inserting_before(site.end):
         weight, *up = (call(aten.permute.default, each.args[-1], [1, 0]) for each in site.products)
         operands = (source.args[-2], weight, site.bias, up[0] if up else site.residual)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
 from tilecast.torch.backend.formulas import (
     CAST,
@@ -71,6 +71,20 @@ def fused_sites(graph: Graph) -> Iterator[Site]:
         if is_closed and is_apart and len({regions[each] for each in site.nodes}) == 1:
             taken |= site.nodes
             yield site
+
+
+def node_maker(graph: Graph, source: Node) -> Callable[..., Node]:
+    """Returns a function that adds a call to the graph, as a part of what replaces `source`."""
+    # Where a node came from stays with it, for profilers, but not what its inputs were.
+    meta = {name: x for name, x in source.meta.items() if name != "eager_input_vals"}
+
+    def call(target: Any, *arguments: Any, **keywords: Any) -> Node:
+        node = graph.call_function(target, arguments, keywords)
+        with value_of(source).fake_mode:
+            node.meta = meta | {"val": target(*map_arg(arguments, value_of), **keywords)}
+        return node
+
+    return call
 
 
 def places_of(graph: Graph) -> dict[Node, int]:
