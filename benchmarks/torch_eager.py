@@ -30,7 +30,7 @@ from transformers import BertConfig, BertModel, Qwen2Config, Qwen2ForCausalLM
 from benchmarks import torch_layers
 
 PROMPTS = (37, 412, 90, 1500, 233, 777, 18, 3000, 640, 129, 55, 1024)
-LIMITS_S = {"prompts": 20, "binaries": 15, "models": 45, "layers": 50, "tuned": 70}
+LIMITS_S = {"prompts": 20, "binaries": 15, "models": 45, "layers": 60, "tuned": 130}
 ROUNDS, IMPORT_LIMIT_S = 11, 300
 
 

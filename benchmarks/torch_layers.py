@@ -14,10 +14,12 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from benchmarks.cublaslt_layers import UNSEEN
+from benchmarks.cublaslt_layers import RECORDED, UNSEEN
 from benchmarks.cublaslt_speed import race
 
 LAYERS = list(UNSEEN.values())
+# A second set for bf16, each of which is taken at every M.
+MORE_LAYERS = [*RECORDED[:7], (34816, 5120)]
 # The vocabularies of GPT-2 and BERT, and two layers whose inputs are odd.
 UNALIGNED = [(50257, 768), (30522, 1024), (1000, 2047), (4097, 4097)]
 DTYPES = {"fp8": torch.float8_e4m3fn, "tf32": torch.float32, "fp32": torch.float32}
@@ -65,6 +67,8 @@ def cases():
     plan = {
         "decode": ((1, 12, 56), LAYERS[::2]),
         "prefill": ((328, 1800, 7000), LAYERS[1::2]),
+        "more decode": ((1, 12, 56), MORE_LAYERS),
+        "more prefill": ((328, 1800, 7000), MORE_LAYERS),
         "unaligned": ((8, 2048), UNALIGNED),
         "input gradient": ((4096,), LAYERS[::4]),
         "weight gradient": ((4096, 3001), LAYERS[::4]),
@@ -101,6 +105,10 @@ def measure(case, is_tiny):
     }
 
 
+def _of_set(rows, is_more):
+    return [row for row in rows if row["kind"].startswith("more") == is_more]
+
+
 def summarise(label, rows):
     speeds = [row["speed"] for row in rows]
     print(
@@ -124,15 +132,15 @@ def untimed(is_tiny, output):
                 table.writerows([row.values()] if rows else [row, row.values()])
                 rows.append(row)
             summarise(kind, [row for row in rows if row["kind"] == kind])
-            if kind == "prefill":
-                summarise("bf16, decode and prefill", rows)
+            if kind.endswith("prefill"):
+                summarise(f"bf16, {kind} with its decode", _of_set(rows, kind.startswith("more")))
 
 
 def tuned(is_tiny, limit_s):
     """Takes the bf16 shapes in a scattered order, so that any time limit leaves a fair sample."""
     import tilecast.torch as tt
 
-    chosen, rows = [case for case in cases() if case.kind in ("decode", "prefill")], []
+    chosen, rows = [case for case in cases() if case.kind.endswith(("decode", "prefill"))], []
     deadline = time.monotonic() + limit_s
     for place in range(len(chosen)):
         case = chosen[19 * place % len(chosen)]
@@ -142,4 +150,6 @@ def tuned(is_tiny, limit_s):
         print(*rows[-1].values())
         if time.monotonic() > deadline:
             break
-    summarise("tuned bf16", rows)
+    for is_more, label in enumerate(("tuned bf16", "tuned bf16, more")):
+        if of_set := _of_set(rows, is_more):
+            summarise(label, of_set)
