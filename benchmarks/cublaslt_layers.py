@@ -24,3 +24,5 @@ RECORDED = [
     (6144, 5120), (5120, 17408), (2880, 4096), (5120, 2880), (3456, 1152), (1152, 6912),
     (10240, 2560), (2112, 7168), (7168, 2048),
 ]  # fmt: skip
+# A second set on which `torch_layers` scores bf16 products.
+MORE_UNSEEN = [*RECORDED[:7], (34816, 5120)]

@@ -6,7 +6,7 @@ import math
 import random
 from collections.abc import Iterator
 
-from benchmarks.cublaslt_layers import UNSEEN
+from benchmarks.cublaslt_layers import MORE_UNSEEN, UNSEEN
 from tilecast import Gemm
 
 # The hidden size, the intermediate size, and the widths of all query heads and of all key heads.
@@ -18,7 +18,6 @@ MODELS = {
     "TinyLlama": (2048, 5632, 2048, 256),
     "Qwen3 0.6B": (1024, 3072, 2048, 1024),
     "Qwen3 1.7B": (2048, 6144, 2048, 1024),
-    "Qwen3 4B": (2560, 9728, 4096, 1024),
     "Qwen3 8B": (4096, 12288, 4096, 1024),
     "Qwen3 14B": (5120, 17408, 5120, 1024),
     "Qwen3 32B": (5120, 25600, 8192, 1024),
@@ -33,7 +32,6 @@ MODELS = {
     "Yi 34B": (7168, 20480, 7168, 1024),
     "Codestral 22B": (6144, 16384, 6144, 1024),
     "GPT-2": (768, 3072, 768, 768),
-    "GPT-2 large": (1280, 5120, 1280, 1280),
     "OLMoE": (2048, 1024, 2048, 2048),
 }
 _MOST_TOKENS, _MOST_FLOPS = 8192, 1.2e12
@@ -51,7 +49,7 @@ def layers() -> list[tuple[int, int]]:
         for gpus in (1, 2, 4):
             found |= {(n // gpus, hidden) for n in (queries + 2 * keys, inner, 2 * inner)}
             found |= {(hidden, k // gpus) for k in (queries, inner)}
-    return sorted(found - set(UNSEEN.values()))
+    return sorted(found - {*UNSEEN.values(), *MORE_UNSEEN})
 
 
 def training_problems(seed: int) -> Iterator[Gemm]:

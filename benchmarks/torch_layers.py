@@ -14,12 +14,10 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from benchmarks.cublaslt_layers import RECORDED, UNSEEN
+from benchmarks.cublaslt_layers import MORE_UNSEEN, UNSEEN
 from benchmarks.cublaslt_speed import race
 
 LAYERS = list(UNSEEN.values())
-# A second set for bf16, each of which is taken at every M.
-MORE_LAYERS = [*RECORDED[:7], (34816, 5120)]
 # The vocabularies of GPT-2 and BERT, and two layers whose inputs are odd.
 UNALIGNED = [(50257, 768), (30522, 1024), (1000, 2047), (4097, 4097)]
 DTYPES = {"fp8": torch.float8_e4m3fn, "tf32": torch.float32, "fp32": torch.float32}
@@ -67,8 +65,8 @@ def cases():
     plan = {
         "decode": ((1, 12, 56), LAYERS[::2]),
         "prefill": ((328, 1800, 7000), LAYERS[1::2]),
-        "more decode": ((1, 12, 56), MORE_LAYERS),
-        "more prefill": ((328, 1800, 7000), MORE_LAYERS),
+        "more decode": ((1, 12, 56), MORE_UNSEEN),
+        "more prefill": ((328, 1800, 7000), MORE_UNSEEN),
         "unaligned": ((8, 2048), UNALIGNED),
         "input gradient": ((4096,), LAYERS[::4]),
         "weight gradient": ((4096, 3001), LAYERS[::4]),

@@ -2,7 +2,9 @@
 
 import gc
 import json
+import math
 import os
+import random
 import signal
 import statistics
 import subprocess
@@ -19,6 +21,7 @@ from benchmarks.autotune_kernels import Matmul
 
 IS_DRY = bool(os.getenv("DRY"))
 DEVICE = "cpu" if IS_DRY else "cuda"
+PAUSE_CYCLES = 200_000_000
 RESULT, found = Path(os.getenv("RESULT", "result.json")), {}
 
 
@@ -50,6 +53,21 @@ def seconds(step):
     step()
     torch.cuda.synchronize()
     return time.perf_counter() - started
+
+
+def device_ms(step, count=10):
+    """The steps wait behind a pause, since the host is slower to queue them than the GPU to run."""
+    if IS_DRY:
+        return 1e3 * seconds(step)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(PAUSE_CYCLES)
+    start.record()
+    for _ in range(count):
+        step()
+    end.record()
+    was_held = not start.query()
+    end.synchronize()
+    return start.elapsed_time(end) / count if was_held else math.inf
 
 
 def binaries():
@@ -120,10 +138,10 @@ def settle(winners):
     os.environ["TRITON_CACHE_DIR"] = str(Path(winners).with_name("triton"))
     samples = {name: [] for name in picks}
     for _ in range(2 if IS_DRY else 15):
-        for name, configs in picks.items():
-            impose(tuners, configs)
+        for name in random.sample(list(picks), len(picks)):
+            impose(tuners, picks[name])
             step()
-            samples[name].append(100 * seconds(lambda: [step() for _ in range(10)]))
+            samples[name].append(device_ms(step))
     save(step_ms={name: statistics.median(each) for name, each in samples.items()}, configs=picks)
 
 
