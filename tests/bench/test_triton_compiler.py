@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 import threading
 from contextlib import closing
 from types import SimpleNamespace
@@ -236,3 +237,21 @@ def test_a_hurried_problem_waits_for_no_later_one(tmp_path, monkeypatch):
         for each in (held, later):
             compiling.wait_for(each, 30)
     assert sorted(compiled) == ["held", "now", "shared"]
+
+
+@pytest.mark.parametrize("layout", ["NT", "NN"])
+def test_the_skinny_kernel_swizzles_each_slice_of_k_by_itself(compiling, tmp_path, layout):
+    """A swizzle across the slices would leave a slice's rows in the same banks."""
+    program = f"""
+import os
+from tilecast.kernels.gemm.skinny import TritonSkinny
+
+os.environ["TRITON_CACHE_DIR"] = {str(tmp_path)!r}
+(candidate,) = TritonSkinny().sweep(block_m=8, block_n=16, num_warps=4, num_stages=4)
+builder.binaries(Gemm(8, 4096, 4096, "bf16", {layout!r}), candidate)
+print("null")
+"""
+    compiling("h100", program)
+    (ir,) = tmp_path.rglob("skinny_gemm.ttgir")
+    slowest_axes = re.findall(r"swizzled_shared<.*order = \[\d, \d, (\d)\]", ir.read_text())
+    assert set(slowest_axes) == {"0"}
