@@ -26,7 +26,7 @@ from tilecast.predictor.residual.training import ResidualTraining
 
 # How the ensemble and the one network differ from what `tilecast train` fits.
 ENSEMBLE = {"hidden": (64, 32)}
-IMITATION = {"hidden": (40, 24), "members": 1, "most_steps": 48_000, "decay": 1e-4}
+IMITATION = {"hidden": (32, 24), "members": 1, "most_steps": 48_000, "decay": 1e-4}
 # The ensemble has taken out the noise in each problem's level, so more of that level is learnt.
 IMITATION |= {"offset_share": 0.5}
 # So many problems are labelled. A made-up one has sizes within so many octaves of a measured one's.

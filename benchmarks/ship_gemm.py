@@ -19,7 +19,7 @@ from tilecast.predictor.residual.gemm_features import kind_of
 from tilecast.predictor.residual.model import ANALYTICAL
 from tilecast.predictor.residual.shipped import SHIPPED_FOLDER
 
-TABLES = ("covering", "varied", "gemm", "wide", "leading")
+TABLES = ("covering", "varied", "gemm", "wide", "leading", "layers")
 # The other kinds have too few problems to say where their members disagree without running them.
 DISTILLED = "16-bit"
 

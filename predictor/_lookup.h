@@ -7,7 +7,7 @@
 #define PROBLEM_FEATURES 10
 #define SCHEDULE_FEATURES 16
 /* Constants make faster code, so the shipped network's shape is one, and any other's in part. */
-static const Shape DISTILLED = {PROBLEM_FEATURES, SCHEDULE_FEATURES, 40, 24};
+static const Shape DISTILLED = {PROBLEM_FEATURES, SCHEDULE_FEATURES, 32, 24};
 INLINE Shape shape_of(const Correction *c) {
     return (Shape){PROBLEM_FEATURES, SCHEDULE_FEATURES, c->shape.first, c->shape.second};
 }

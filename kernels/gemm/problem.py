@@ -316,12 +316,11 @@ class Gemm(Contraction):
     def key(self) -> str:
         """Its name in a store. Stored files depend on this exact text."""
         # Each lookup with a store reads this, so the usual case avoids function calls.
-        m, n, k, dtype, layout, batch, alpha, beta, *options = self.cache_key
-        rest = "batch=1 alpha=1 beta=0"
-        if batch != 1 or alpha != 1.0 or beta:
-            rest = f"batch={batch} alpha={_scale_key(alpha)} beta={_scale_key(beta)}"
-        plain = f"gemm {m}x{n}x{k} {dtype} {layout} {rest}"
-        return " ".join([plain, *self._option_words()]) if options else plain
+        rest, own = "batch=1 alpha=1 beta=0", self.cache_key
+        if own[5:] != (1, 1.0, 0.0):
+            factors = f"alpha={_scale_key(self.alpha)} beta={_scale_key(self.beta)}"
+            rest = " ".join([f"batch={self.batch}", factors, *self._option_words()])
+        return f"gemm {own[0]}x{own[1]}x{own[2]} {own[3]} {own[4]} {rest}"
 
     @classmethod
     def from_key(cls, key: str) -> Self:
