@@ -26,11 +26,11 @@ from tilecast.predictor.residual.training import ResidualTraining
 
 # How the ensemble and the one network differ from what `tilecast train` fits.
 ENSEMBLE = {"hidden": (64, 32)}
-IMITATION = {"hidden": (32, 24), "members": 1, "most_steps": 48_000, "decay": 1e-4}
+IMITATION = {"hidden": (32, 24), "members": 1, "most_steps": 120_000, "decay": 1e-4}
 # The ensemble has taken out the noise in each problem's level, so more of that level is learnt.
 IMITATION |= {"offset_share": 0.5}
 # So many problems are labelled. A made-up one has sizes within so many octaves of a measured one's.
-_PROBLEMS, _OCTAVES = 7000, 0.7
+_PROBLEMS, _OCTAVES = 16_000, 0.7
 # So many candidates beyond the shortlist are learnt too, for when filters leave only those.
 _OTHERS = 4
 # Weights fall this much faster behind the best than in training, since the labels have no noise.

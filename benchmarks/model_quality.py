@@ -2,7 +2,7 @@
 
 python -m benchmarks.model_quality [shipped] [trained] [refined] [other]
 
-Each part takes up to ten minutes on two cores, and needs no GPU.
+Each part takes up to 20 minutes on two cores, and needs no GPU.
 """
 
 from __future__ import annotations

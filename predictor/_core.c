@@ -4,7 +4,7 @@
 #include <structmember.h>
 
 /* Raise this, here and in selection.py, when Python and C must change together. */
-#define INTERFACE 5
+#define INTERFACE 6
 
 /* The arithmetic, which knows nothing of Python. */
 #include "_cost.h"

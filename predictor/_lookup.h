@@ -1,7 +1,7 @@
 /* A lookup among tilecast's GEMM kernels: the analytical model ranks all candidates, and the
  * networks re-rank the shortlist. residual/gemm_features.py defines the features. */
 
-#define SHORTLIST 32
+#define SHORTLIST 24
 #define FINALISTS 12
 #define FIRST_PICKS 8
 #define PROBLEM_FEATURES 10

@@ -21,7 +21,7 @@ try:
 except ImportError:
     core = None  # type: ignore[assignment]
 # As in `_core.c`. A core that was built from other sources, in a checkout, is not used.
-_INTERFACE = 5
+_INTERFACE = 6
 if getattr(core, "INTERFACE", None) != _INTERFACE:
     core = None  # type: ignore[assignment]
 

@@ -55,7 +55,7 @@ _KNOBS = ("block_m", "block_n", "step_bytes", "warps", "stages", "split_k", "is_
 FIRST_STATIC = len(PROBLEM_REACH) + len(SCHEDULE)
 
 # The C core is compiled for these.
-SHORTLIST, FINALISTS = 32, 12
+SHORTLIST, FINALISTS = 24, 12
 WIDTHS = (len(NAMES), 32, 16, 1)
 INPUTS = Inputs(
     range(len(PROBLEM_REACH)),

@@ -43,7 +43,7 @@ def test_auto_times_more_the_less_sure_the_model_is():
     counts = [
         len(attempted(tuned(PREDICTED, "auto", uncertainty))) for uncertainty in (0.001, 0.05, 0.3)
     ]
-    assert 1 == counts[0] < counts[1] < counts[2] <= 32
+    assert 1 == counts[0] < counts[1] < counts[2] <= 24
 
 
 def test_auto_pulls_in_the_next_when_its_only_pick_fails():
@@ -79,10 +79,10 @@ def test_a_device_that_is_slower_all_round_costs_only_a_sample():
 
 def test_when_a_sample_beats_the_picks_the_shortlist_is_timed():
     times = (
-        PREDICTED | {c: 1.5 * PREDICTED[c] for c in ORDER[:5]} | {ORDER[30]: PREDICTED[ORDER[0]]}
+        PREDICTED | {c: 1.5 * PREDICTED[c] for c in ORDER[:5]} | {ORDER[22]: PREDICTED[ORDER[0]]}
     )
     result = tuned(times)
-    assert (result.search, result.winner.candidate) == ("guided", ORDER[30])
+    assert (result.search, result.winner.candidate) == ("guided", ORDER[22])
     assert "the whole shortlist was timed" in result.note
 
 

@@ -19,7 +19,7 @@ from tilecast.predictor.residual.gemm_features import SHORTLIST
 Times = Mapping[Candidate, float]
 
 # A candidate is worth timing if it is expected to gain this share of the best time.
-_WORTHWHILE_GAIN = 0.009
+_WORTHWHILE_GAIN = 0.008
 _MOST_AT_ONCE = 12
 # An error of this many standard deviations contradicts the model. Errors have heavy tails, so even
 # a good model exceeds it on a few problems in 100.
