@@ -22,12 +22,8 @@ CONFIGS = [
 ]
 
 
-# This was @triton.autotune(CONFIGS, key=["M", "N", "K"]). `gemm` is optional.
-@tilecast.autotune(
-    CONFIGS,
-    key=["M", "N", "K"],
-    gemm={"m": "M", "n": "N", "k": "K", "block_m": "BM", "block_n": "BN", "block_k": "BK"},
-)
+# This was @triton.autotune(CONFIGS, key=["M", "N", "K"]).
+@tilecast.autotune(CONFIGS, key=["M", "N", "K"])
 @triton.jit
 def matmul(a, b, c, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
     rows = tl.program_id(0) * BM + tl.arange(0, BM)[:, None]
