@@ -272,12 +272,16 @@ def test_what_no_kernel_of_ours_takes_is_refused_with_a_reason():
 
 
 def test_predictions_follow_the_work():
-    def best_us(m, **fields):
-        return Selector("h100").find_best_solution(Gemm(m, 8192, 8192, **fields)).predicted_us
+    def best_us(m, model=None, **fields):
+        selector = Selector("h100", model=model)
+        return selector.find_best_solution(Gemm(m, 8192, 8192, **fields)).predicted_us
 
     plain = best_us(4096, dtype="bf16")
     assert best_us(4096, dtype="bf16", epilogue="bias") == plain
-    assert plain < best_us(4096, dtype="bf16", epilogue="gelu") < 1.2 * plain
+    # The correction has seen no activation, and may move a time by more than this one costs.
+    bare, fused = (best_us(4096, "none", dtype="bf16", epilogue=each) for each in ((), "gelu"))
+    assert bare < fused < 1.2 * bare
+    assert 0.97 * plain < best_us(4096, dtype="bf16", epilogue="gelu") < 1.2 * plain
     assert 0.4 * plain < best_us(4096, dtype="int8") < 0.8 * plain
     assert best_us(4096, dtype="fp8") < best_us(4096, dtype="fp8", scaling="block128")
     # Decoding is bound by reading the weights.
