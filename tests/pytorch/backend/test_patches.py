@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import Conv1d, Conv2d, Conv3d, ConvTranspose2d
 
 import tilecast.torch as tt
-from tilecast.torch.backend import rewriting
+from tilecast.torch.backend import patches, rewriting
 
 aten = torch.ops.aten
 
@@ -35,8 +35,20 @@ def rewritten(layer, x):
 
 
 @pytest.fixture
-def measured(monkeypatch):
+def known_gpu(monkeypatch):
     monkeypatch.setattr(rewriting, "predicted_us", lambda problem, place: (20.0, 20.0))
+
+
+@pytest.fixture
+def measured(known_gpu, monkeypatch):
+    """Small patches count too, so that the tests can be small."""
+    monkeypatch.setattr(patches, "_LEAST_PIXELS", 2)
+
+
+@pytest.mark.parametrize(("side", "stays"), [(13, True), (14, False)])
+def test_only_large_patches_are_worth_a_copy(known_gpu, side, stays):
+    layer, x = Conv2d(3, 8, side, side).bfloat16(), torch.randn(1, 3, 28, 28).bfloat16()
+    assert (aten.convolution.default in rewritten(layer, x)) == stays
 
 
 @pytest.mark.parametrize(
@@ -84,8 +96,8 @@ def test_it_stays_in_fp32_where_the_library_may_use_tf32(measured):
 
 def test_it_stays_where_no_gain_is_known():
     tt.configure()
-    x = torch.randn(2, 3, 8, 8).bfloat16()
-    assert aten.convolution.default in rewritten(Conv2d(3, 8, 4, 4).bfloat16(), x)
+    x = torch.randn(2, 3, 16, 16).bfloat16()
+    assert aten.convolution.default in rewritten(Conv2d(3, 8, 16, 16).bfloat16(), x)
 
 
 def test_inductor_compiles_it_for_any_batch_and_with_gradients(measured, tmp_path, monkeypatch):

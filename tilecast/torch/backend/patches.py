@@ -16,8 +16,9 @@ from tilecast.kernels.gemm.problem import VECTOR_BYTES, Gemm
 from tilecast.torch.backend.formulas import aten, value_of
 from tilecast.torch.backend.sites import node_maker
 
-# With more channels, cuDNN wastes little, and copying the patches costs more than it saves.
-_MOST_CHANNELS = 4
+# With more channels cuDNN wastes little, and with smaller patches it has little to waste. Copying
+# the patches might then cost more than it saves.
+_MOST_CHANNELS, _LEAST_PIXELS = 4, 14 * 14
 
 
 def patch_product(node: Node) -> Gemm | None:
@@ -31,7 +32,7 @@ def patch_product(node: Node) -> Gemm | None:
     filters, channels, *patch = weight.shape
     is_plain = groups == 1 and not (is_transposed or any(padding)) and set(dilation) == {1}
     is_image = channels <= _MOST_CHANNELS and weight.dtype in (torch.float16, torch.bfloat16)
-    if not (is_plain and is_image and list(stride) == patch and math.prod(patch) > 1):
+    if not (is_plain and is_image and list(stride) == patch and math.prod(patch) >= _LEAST_PIXELS):
         return None
     depth = channels * math.prod(patch)
     padded = depth + -depth % (VECTOR_BYTES // weight.itemsize)

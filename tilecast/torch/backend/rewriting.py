@@ -90,7 +90,7 @@ def _worthwhile(graph: Graph, is_captured: bool) -> tuple[list[Site], list[list[
 def _is_measured(problem: Gemm, place: torch.device) -> bool:
     """Whether a rewrite that no model prices may be made here.
 
-    Their gains were measured only on the kind of GPU whose library has a model.
+    Each rests on times from the kind of GPU whose library has a model.
     """
     return may_take_over(place) and math.isfinite(predicted_us(problem, place)[0])
 
