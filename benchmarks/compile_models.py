@@ -1,7 +1,7 @@
 """Hugging Face architectures, cut to a few layers and with random weights, as steps to compile.
 
 The decoder has the layers of Qwen3 4B, and the encoder those of ViT-H. Neither has its head. Of
-their weights' shapes, only that of the decoder's keys and values is in the GEMM models' training.
+their weights' shapes, only the decoder's queries, keys and values are in the GEMM models' training.
 """
 
 import torch

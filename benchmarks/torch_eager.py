@@ -3,7 +3,8 @@
 python -m benchmarks.torch_eager [prompts] [binaries] [models] [layers] [tuned] [--out DIR] [--tiny]
 
 Needs an NVIDIA GPU and transformers. `--tiny` only tries the script out, on the CPU. Each part runs
-in a process of its own, from empty caches, and is stopped at its time limit.
+in a process of its own, from empty caches, and is stopped at its time limit. One of BERT's weights,
+4096x1024, has the shape of another model's that training did see.
 
 prompts   Twelve prompts of new lengths on a six-layer Qwen2: PyTorch, `enable` and `swap_linear`.
 binaries  How many of tilecast's binaries that model asks for, over lengths from 1 to 8,192.
