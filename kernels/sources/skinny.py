@@ -7,7 +7,7 @@ The warps take slices of K, so that narrow tiles fill the GPU with no second pas
 import triton
 import triton.language as tl
 
-from tilecast.kernels.sources.tiles import finished, let_next_start, scatter
+from tilecast.kernels.sources.tiles import finished, gather, let_next_start, scatter
 
 
 @triton.jit
@@ -36,29 +36,12 @@ def skinny_gemm(
     sums = tl.zeros((slices, block_n, block_m), tl.float32)
     for step in range(split * share, tl.minimum((split + 1) * share, steps)):
         depths = step * block_k + starts
-        y = _sliced(b, entry, columns[None], depths + within[None, None, :], n, k, b_transposed)
-        x = _sliced(a, entry, rows[None], depths + within[None, :, None], m, k, not a_transposed)
+        y = gather(b, entry, columns[None], depths + within[None, None, :], n, k, b_transposed,
+                   is_sliced=True)  # fmt: skip
+        x = gather(a, entry, rows[None], depths + within[None, :, None], m, k, not a_transposed,
+                   is_sliced=True)  # fmt: skip
         sums = tl.dot(y, x, sums, precision)
 
     values = finished(tl.sum(sums, 0), c, entry, rows, columns, m, n, alpha, beta, reads_c,
                       scale_a, scale_b, bias, split == 0, scaling, activation)  # fmt: skip
     scatter(values, c, split * batch + entry, rows, columns, m, n)
-
-
-@triton.jit
-def _sliced(
-    operand: tl.tensor, entry: tl.tensor, lines: tl.tensor, depths: tl.tensor,
-    size: tl.tensor, k: tl.tensor, along_k: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Is `tiles.gather` for a tile whose first axis is the slices of K.
-
-    Triton spreads a load's threads over the axes in order of contiguity. From 3.7 it breaks the
-    tie against the slices, and the buffer then has bank conflicts that cost 30% of the speed. So
-    the slices claim a contiguity of 2, which is too little for any load to be vectorised on them.
-    """
-    offsets = lines * k + depths if along_k else depths * size + lines
-    run = depths if along_k else lines
-    slices: tl.constexpr = min(2, depths.shape[0])
-    offsets = tl.max_contiguous(offsets, [slices, run.shape[1], run.shape[2]])
-    inside = (lines < size) & (depths < k)
-    return tl.load(operand + entry * size * k + offsets, mask=inside, other=0.0)

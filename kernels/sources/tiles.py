@@ -27,10 +27,20 @@ def locate(
 @triton.jit
 def gather(
     operand: tl.tensor, entry: tl.tensor, lines: tl.tensor, depths: tl.tensor,
-    size: tl.tensor, k: tl.tensor, along_k: tl.constexpr,
+    size: tl.tensor, k: tl.tensor, along_k: tl.constexpr, is_sliced: tl.constexpr = False,
 ) -> tl.tensor:  # fmt: skip
-    """Loads a masked tile. `lines` are rows of A or columns of B, out of `size` in all."""
+    """Loads a masked tile. `lines` are rows of A or columns of B, out of `size` in all.
+
+    With `is_sliced`, the tile has three axes, and the first is the slices of K.
+    """
     offsets = lines * k + depths if along_k else depths * size + lines
+    if is_sliced:
+        # Triton spreads a load's threads over the axes in order of contiguity. From 3.7 it breaks
+        # the tie against the slices, and the buffer then has bank conflicts that cost 30% of the
+        # speed. So the slices claim a contiguity of 2, too little for a load to be vectorised on.
+        run = depths if along_k else lines
+        slices: tl.constexpr = min(2, depths.shape[0])
+        offsets = tl.max_contiguous(offsets, [slices, run.shape[1], run.shape[2]])
     inside = (lines < size) & (depths < k)
     return tl.load(operand + entry * size * k + offsets, mask=inside, other=0.0)
 
