@@ -29,7 +29,7 @@ def rewrite(graph: Graph, is_captured: bool) -> None:
     """`is_captured` says whether Inductor will run the graph as a CUDA graph."""
     try:
         for node in list(graph.nodes):
-            if (problem := patch_product(node)) and _is_measured(problem, value_of(node).device):
+            if (problem := patch_product(node)) and _is_known_gpu(problem, value_of(node).device):
                 as_product(graph, node, problem)
         sites, groups = _worthwhile(graph, is_captured)
     # The graph is whole at each step, so the user's compile survives whatever went wrong.
@@ -52,7 +52,7 @@ def rewrite(graph: Graph, is_captured: bool) -> None:
 
 def _worthwhile(graph: Graph, is_captured: bool) -> tuple[list[Site], list[list[Site]]]:
     """The sites to replace, and the groups of them that run side by side."""
-    gain, times_us = cache(expected_gain), cache(predicted_us)
+    gain, times_us, is_known_gpu = cache(expected_gain), cache(predicted_us), cache(_is_known_gpu)
 
     def bare_saving_us(problem: Gemm, place: torch.device) -> float:
         """What the best kernel saves on the products of a fused problem, without their tail."""
@@ -70,7 +70,7 @@ def _worthwhile(graph: Graph, is_captured: bool) -> tuple[list[Site], list[list[
     def gains_beside_siblings(problem: Gemm, place: torch.device) -> bool:
         if not is_captured or problem.m > MOST_SIBLING_ROWS:
             return False
-        return gain(problem, place) == math.inf or _is_measured(problem, place)
+        return gain(problem, place) == math.inf or is_known_gpu(problem, place)
 
     sites = [s for s in fused_sites(graph) if (job := _job(s)) and gains_by_fusing(*job)]
     fused = {node for site in sites for node in site.nodes}
@@ -87,7 +87,7 @@ def _worthwhile(graph: Graph, is_captured: bool) -> tuple[list[Site], list[list[
     return sites + [site for site, job in bare if site.end in grouped or gain(*job) > 1], groups
 
 
-def _is_measured(problem: Gemm, place: torch.device) -> bool:
+def _is_known_gpu(problem: Gemm, place: torch.device) -> bool:
     """Whether a rewrite that no model prices may be made here.
 
     Each rests on times from the kind of GPU whose library has a model.
