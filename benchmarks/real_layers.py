@@ -34,12 +34,13 @@ MODELS = {
     "GPT-2": (768, 3072, 768, 768),
     "OLMoE": (2048, 1024, 2048, 2048),
 }
+_SCORED = {*UNSEEN.values(), *MORE_UNSEEN}
 _MOST_TOKENS, _MOST_FLOPS = 8192, 1.2e12
 
 
 def is_scored(problem: object) -> bool:
     """Whether it is a GEMM with the weights of a layer that the benchmarks score."""
-    return isinstance(problem, Gemm) and (problem.n, problem.k) in UNSEEN.values()
+    return isinstance(problem, Gemm) and (problem.n, problem.k) in _SCORED
 
 
 def layers() -> list[tuple[int, int]]:
@@ -49,7 +50,7 @@ def layers() -> list[tuple[int, int]]:
         for gpus in (1, 2, 4):
             found |= {(n // gpus, hidden) for n in (queries + 2 * keys, inner, 2 * inner)}
             found |= {(hidden, k // gpus) for k in (queries, inner)}
-    return sorted(found - {*UNSEEN.values(), *MORE_UNSEEN})
+    return sorted(found - _SCORED)
 
 
 def training_problems(seed: int) -> Iterator[Gemm]:
