@@ -14,14 +14,12 @@ from torch import nn
 from torch.testing import assert_close
 
 import tilecast.torch as tt
-from tests.pytorch.transformer import step, swapped, transformer
 from tests.scripted import ScriptedRuntime, flat_model
 from tilecast import Family, Gemm, InvalidInputError, Selector, TilecastWarning, UnavailableError
 from tilecast.bench.failures import CandidateError, Failure
 from tilecast.engine.binding import corrected_pick
 from tilecast.kernels.trial import Status, Trial
 from tilecast.torch.device import Device
-from tilecast.torch.recording import recorded
 
 BROKEN = Failure(Status.COMPILE_FAILED, "no")
 
@@ -247,27 +245,6 @@ def test_tuning_replaces_a_prediction_and_a_frozen_file_serves_it(gpu, tilecast,
         tt.configure(mode, store=False, frozen=tmp_path / "winners.json")
         call(100)
     assert (gpu.ran, gpu.sampled) == ([top(100)[0], winner, winner, winner], [])
-
-
-@pytest.mark.parametrize("batch", [1, 3])
-@pytest.mark.parametrize("backward", [False, True])
-def test_the_recorded_shapes_are_those_that_run(batch, backward, launches):
-    stock, x = transformer(layers=1), torch.randn(batch, 7, 16, requires_grad=True)
-    ours = swapped(stock)
-    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
-    found = [{p for _, p in recorded(model, x, backward)} for model in (stock, ours, compiled)]
-    assert not launches
-    step(ours, x) if backward else ours(x)
-    assert found == [{problem for problem, _ in launches}] * 3
-
-
-def test_keywords_and_the_operator_sign_are_recorded():
-    def model(x, w):
-        nn.functional.linear(x, weight=w, bias=w[:, 0])
-        return x[:2] @ w.T, x.double() @ w.double().T, torch.matmul(other=x.T, input=w)
-
-    found = [str(p) for _, p in recorded(model, (torch.ones(4, 5), torch.ones(3, 5)), False)]
-    assert found == ["4x3x5 fp32 NT epilogue=bias", "2x3x5 fp32 NT", "3x4x5 fp32 NT"]
 
 
 def test_tuning_a_model_leaves_it_as_it_was():

@@ -33,7 +33,7 @@ REST_S = 1.0
 # Looking up this many tokens at once begins a pass whose products may be long.
 _MANY_TOKENS = 1024
 # For each operator, the product that it computes and the dimensions of its factors.
-_PRODUCTS = {"mm": ("matmul", 2), "addmm": ("matmul", 2), "bmm": ("bmm", 3)}
+PRODUCTS = {"mm": ("matmul", 2), "addmm": ("matmul", 2), "bmm": ("bmm", 3)}
 _DISPATCH_KEYS = ("CPU", "CUDA")
 _ASIDE = (
     "enable() has stepped aside, because it cost more than it saved. Calls are not counted until "
@@ -84,7 +84,7 @@ def _original(name: str, key: str) -> Callable[..., Tensor]:
 
     So those go through their `out=` overloads, which are not taken over.
     """
-    if key != "CPU" or name not in _PRODUCTS:
+    if key != "CPU" or name not in PRODUCTS:
         return _kernel_of(name, key)
     product = getattr(torch, name)
     return lambda *operands, **factors: product(*operands, **factors, out=operands[-1].new_empty(0))
@@ -100,7 +100,7 @@ def _hidden_from_dynamo(function: Any) -> Any:
 
 class _Interception:
     def __init__(self) -> None:
-        kernels = {name: functools.partial(self._product_kernel, name) for name in _PRODUCTS}
+        kernels = {name: functools.partial(self._product_kernel, name) for name in PRODUCTS}
         self._products = _Override(dict(kernels))
         self._lookups = _Override({"embedding": self._embedding_kernel})
         self._balance_us = self._rest_ends = 0.0
@@ -179,7 +179,7 @@ class _Interception:
 def _plan(name: str, a: Tensor, b: Tensor, bias: Tensor | None, by_pytorch: Plan) -> Plan:
     planner, key = current_planner(), plan_key(("aten", name), a, b, bias, ())
     if not (plan := planner.plans.get(key)):
-        product, dimensions = _PRODUCTS[name]
+        product, dimensions = PRODUCTS[name]
         fits = a.dim() == b.dim() == dimensions
         geometry = served_geometry(product, a, b, bias) if fits else None
         plan = planner.plan_for(key, a, b, geometry, by_pytorch, is_warm=True)
