@@ -318,7 +318,7 @@ class Bayesian(Strategy):
             merits[~self._is_untried] = -1
             if merits.max() < 1 and effort.stops_early and not is_early:
                 break
-            batch += self._take([candidates[merits.argmax()]])
+            batch += self._take([candidates[int(merits.argmax())]])
         return batch
 
     def _cross_checks(self, count: int) -> list[Candidate]:

@@ -84,7 +84,8 @@ class Space:
             sizes = (problem.m, problem.n, problem.k, 1, 1, problem.dtype)
             fits = np.isfinite(self._ranker.times_us(GroupedGemm(*sizes, scaling="block128")))
             family = tiled_family(hardware)
-            places = {candidate_of(family, self.configs[at]): at for at in np.flatnonzero(fits)}
+            fitting = np.flatnonzero(fits).tolist()
+            places = {candidate_of(family, self.configs[at]): at for at in fitting}
             options = CandidateOptions(list(places))
             self._dense = shipped_model(hardware).ranker(problem.op, hardware, options), places
         ranker, places = self._dense
