@@ -95,3 +95,12 @@ def h100(monkeypatch, stand_in):
     monkeypatch.setattr(Device, "is_capturing", lambda _: gpu.capturing)
     tilecast.torch.configure()
     return gpu
+
+
+@pytest.fixture
+def jit():
+    import torch
+
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this PyTorch has no TorchScript")
+    return torch.jit

@@ -80,9 +80,9 @@ def test_the_result_of_a_view_has_pytorchs_strides(x):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
-def test_a_swapped_model_can_be_traced_for_any_size():
+def test_a_swapped_model_can_be_traced_for_any_size(jit):
     model, x = network(), torch.randn(3, 3, 9, 7)
-    traced = torch.jit.trace(tt.swap_conv2d(copy.deepcopy(model)), torch.randn(2, 3, 8, 8))
+    traced = jit.trace(tt.swap_conv2d(copy.deepcopy(model)), torch.randn(2, 3, 8, 8))
     assert_close(traced(x), model(x), **CLOSE)
 
 

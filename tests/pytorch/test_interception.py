@@ -107,13 +107,20 @@ def test_selective_checkpointing_computes_no_saved_product_again(adopt):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_dynamic_quantisation_and_scripting_work_as_before():
+def test_dynamic_quantisation_works_as_before():
     model, x = nn.Sequential(nn.Linear(8, 8)), torch.randn(4, 8)
     expected = torch.ao.quantization.quantize_dynamic(model)(x)
     tt.enable()
     quantised = torch.ao.quantization.quantize_dynamic(copy.deepcopy(model))
     assert type(quantised[0]) is not nn.Linear and torch.equal(quantised(x), expected)
-    assert_close(torch.jit.script(model)(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_scripting_works_as_before(jit):
+    model, x = nn.Sequential(nn.Linear(8, 8)), torch.randn(4, 8)
+    expected = model(x)
+    tt.enable()
+    assert_close(jit.script(model)(x), expected)
 
 
 def test_dynamo_does_not_compile_the_kernel_between_two_graphs(launches):

@@ -81,11 +81,16 @@ def test_export_sees_the_operator(strict):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_tracers_record_the_product_and_not_its_result():
+def test_torchscript_records_the_product_and_not_its_result(jit):
     layer, x = tt.Linear(5, 3), torch.randn(4, 5)
     with torch.no_grad():
-        for traced in (torch.jit.trace(layer, x), torch.fx.symbolic_trace(layer)):
-            assert_close(traced(2 * x), layer(2 * x))
+        assert_close(jit.trace(layer, x)(2 * x), layer(2 * x))
+
+
+def test_fx_records_the_product():
+    layer, x = tt.Linear(5, 3), torch.randn(4, 5)
+    with torch.no_grad():
+        assert_close(torch.fx.symbolic_trace(layer)(x), layer(x))
 
 
 @pytest.mark.parametrize("how", ["direct", "operator", "compiled"])

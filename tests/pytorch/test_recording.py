@@ -1,5 +1,6 @@
 """`tune` must find the very problems that the model will compute."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import pytest
@@ -41,7 +42,8 @@ MODELS = {
     "a strided input, whose bias PyTorch adds apart": linear(lambda f, x: f(x.transpose(0, 1))),
     "attention": lambda: Around(nn.MultiheadAttention(8, 2), lambda f, x: f(x, x, x)[0]),
     "recurrent": lambda: Around(nn.GRU(8, 6), lambda f, x: f(x)[0]),
-    "scripted": lambda: torch.jit.script(nn.Linear(8, 6)),
+    "exported": lambda: torch.export.export(nn.Linear(8, 6), (torch.ones(3, 5, 8),)).module(),
+    "a view of a parameter": linear(lambda f, x: x @ f.weight.chunk(2)[0].T + f.bias[0]),
     "swapped": lambda: tt.swap_linear(nn.Sequential(nn.Linear(8, 6))),
 }
 
@@ -83,6 +85,46 @@ def test_tuning_may_come_before_enable():
     assert "tune it" not in row.reason
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_operator_that_turns_autocast_off_is_recorded_in_its_own_type(mode):
+    x = torch.randn(2, 30, 16)
+    tt.enable()
+    with mode(), torch.autocast("cpu"):
+        problems = found(lambda q: nn.functional.scaled_dot_product_attention(q, q, q), x)
+    assert set(map(str, problems)) == {"30x30x16 fp32 NT batch=2", "30x16x30 fp32 NN batch=2"}
+
+
+@pytest.mark.parametrize("always", [False, True])
+def test_a_product_whose_operand_needs_a_copy_is_tuned_only_if_its_kernel_would_run(always):
+    tt.configure(always=always)
+    problems = found(lambda x: (x[:, ::2] @ x[:4], x @ x.T), torch.randn(6, 8))
+    assert set(map(str, problems)) == {"6x6x8 fp32 NT", *["6x8x4 fp32 NN"] * always}
+
+
+def test_recording_ends_the_step_aside_and_does_not_bring_it_on():
+    def many(x):
+        for _ in range(500):
+            x @ x.T
+        return torch.einsum("mk,mn->kn", x, x)
+
+    x = torch.randn(4, 8)
+    tt.configure()
+    tt.enable()
+    many(x)
+    assert tt.report().notes
+    assert len(found(many, x)) == 2
+
+
+def test_another_thread_keeps_its_kernels_and_is_not_recorded(launches):
+    def model(x):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(torch.mm, x, x.T).result()
+
+    tt.enable()
+    assert not found(model, torch.randn(4, 8))
+    assert len(launches) == 1
+
+
 def test_keywords_and_the_operator_sign_are_recorded():
     def model(x, w):
         nn.functional.linear(x, weight=w, bias=w[:, 0])
@@ -105,11 +147,14 @@ def test_keywords_and_the_operator_sign_are_recorded():
         lambda f, x: flex_attention(*[x[None, None]] * 3),
     ],
 )
-def test_what_no_kernel_takes_runs_and_is_not_recorded(function, mode):
+def test_unusual_calls_run_and_give_only_what_a_kernel_takes(function, mode, launches):
     model, x = linear(function)(), torch.randn(4, 8)
     tt.enable()
     with mode():
-        assert not found(model, x)
+        problems = found(model, x)
+        assert not launches
+        model(x)
+    assert problems == {problem for problem, _ in launches}
 
 
 def test_a_gradient_by_torch_func_is_recorded():

@@ -93,8 +93,8 @@ def test_attributes_caches_and_random_state_are_restored_after_an_error():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
-def test_a_scripted_module_is_restored():
-    model = torch.jit.script(in_place_model())
+def test_a_scripted_module_is_restored(jit):
+    model = jit.script(in_place_model())
     before = copy.deepcopy(model.state_dict())
     recorded(model, torch.randn(6, 4), False)
     assert_close(model.state_dict(), before, atol=0, rtol=0)

@@ -10,7 +10,8 @@ import functools
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -33,12 +34,16 @@ REST_S = 1.0
 # Looking up this many tokens at once begins a pass whose products may be long.
 _MANY_TOKENS = 1024
 # For each operator, the product that it computes and the dimensions of its factors.
-PRODUCTS = {"mm": ("matmul", 2), "addmm": ("matmul", 2), "bmm": ("bmm", 3)}
+_PRODUCTS = {"mm": ("matmul", 2), "addmm": ("matmul", 2), "bmm": ("bmm", 3)}
 _DISPATCH_KEYS = ("CPU", "CUDA")
 _ASIDE = (
     "enable() has stepped aside, because it cost more than it saved. Calls are not counted until "
     "a long prompt, a graph capture or another enable() brings it back."
 )
+
+# It is given a product's name, its factors, its bias and its result.
+Watcher = Callable[[str, Tensor, Tensor, Tensor | None, Tensor], None]
+_watchers: dict[int, Watcher] = {}
 
 
 class _Override:
@@ -84,7 +89,7 @@ def _original(name: str, key: str) -> Callable[..., Tensor]:
 
     So those go through their `out=` overloads, which are not taken over.
     """
-    if key != "CPU" or name not in PRODUCTS:
+    if key != "CPU" or name not in _PRODUCTS:
         return _kernel_of(name, key)
     product = getattr(torch, name)
     return lambda *operands, **factors: product(*operands, **factors, out=operands[-1].new_empty(0))
@@ -100,7 +105,7 @@ def _hidden_from_dynamo(function: Any) -> Any:
 
 class _Interception:
     def __init__(self) -> None:
-        kernels = {name: functools.partial(self._product_kernel, name) for name in PRODUCTS}
+        kernels = {name: functools.partial(self._product_kernel, name) for name in _PRODUCTS}
         self._products = _Override(dict(kernels))
         self._lookups = _Override({"embedding": self._embedding_kernel})
         self._balance_us = self._rest_ends = 0.0
@@ -135,7 +140,12 @@ class _Interception:
         def kernel(*operands: Tensor, **factors: Any) -> Tensor:
             bias, a, b = (None, *operands)[-3:]
             assert a is not None and b is not None
-            # PyTorch passes alpha and beta only if they are not 1.
+            # PyTorch passes alpha and beta only if they are not 1, and then it keeps the call.
+            if _watchers and (watcher := _watchers.get(threading.get_ident())):
+                result = original(*operands, **factors)
+                if not factors:
+                    watcher(_PRODUCTS[name][0], a, b, bias, result)
+                return result
             plan = None if factors else _plan(name, a, b, bias, by_pytorch)
             result = plan(a, b, bias) if plan else original(*operands, **factors)
             self._account(plan)
@@ -173,13 +183,13 @@ class _Interception:
         """PyTorch's table of kernels must not change while another thread looks in it."""
         others = {each.ident for each in threading.enumerate()} - {threading.get_ident()}
         # Autograd's threads are not listed. They run only while the thread that called them waits.
-        return not self._threads & others
+        return not (self._threads | set(_watchers)) & others
 
 
 def _plan(name: str, a: Tensor, b: Tensor, bias: Tensor | None, by_pytorch: Plan) -> Plan:
     planner, key = current_planner(), plan_key(("aten", name), a, b, bias, ())
     if not (plan := planner.plans.get(key)):
-        product, dimensions = PRODUCTS[name]
+        product, dimensions = _PRODUCTS[name]
         fits = a.dim() == b.dim() == dimensions
         geometry = served_geometry(product, a, b, bias) if fits else None
         plan = planner.plan_for(key, a, b, geometry, by_pytorch, is_warm=True)
@@ -223,6 +233,24 @@ after_configure.append(come_back)
 
 def is_enabled() -> bool:
     return _active is not None
+
+
+def is_intercepting() -> bool:
+    return _active is not None and not _active.is_aside
+
+
+@contextmanager
+def watched_by(watcher: Watcher) -> Iterator[None]:
+    """This thread's products go to PyTorch uncounted, and the watcher is told of each."""
+    thread = threading.get_ident()
+    outer, _watchers[thread] = _watchers.get(thread), watcher
+    try:
+        yield
+    finally:
+        if outer:
+            _watchers[thread] = outer
+        else:
+            del _watchers[thread]
 
 
 def report() -> Report:

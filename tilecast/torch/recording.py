@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, enable_reentrant_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tilecast.engine.results import TuneResult
@@ -18,7 +18,7 @@ from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.kernels.problem import Problem
 from tilecast.torch.chooser import Policy
 from tilecast.torch.convolution import ConvCall, forward_call, gradients, served_conv
-from tilecast.torch.interception import PRODUCTS, come_back, is_enabled
+from tilecast.torch.interception import come_back, is_intercepting, watched_by
 from tilecast.torch.planner import current_planner, served_geometry
 from tilecast.torch.routing import Backward, is_plain, needs_gradient
 from tilecast.torch.snapshot import changes_undone
@@ -28,14 +28,13 @@ _OURS = {
     getattr(torch.ops.tilecast, name).default: name
     for name in ("matmul", "bmm", "linear", "scaled_matmul")
 }
+_ADDMM = (torch.addmm, Tensor.addmm)
 _PYTORCHS = {
     **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), "matmul"),
-    **dict.fromkeys((torch.mm, Tensor.mm), "matmul"),
+    **dict.fromkeys((torch.mm, Tensor.mm, *_ADDMM), "matmul"),
     **dict.fromkeys((torch.bmm, Tensor.bmm), "bmm"),
     nn.functional.linear: "linear",
 }
-_ATENS = {getattr(torch.ops.aten, each).default: name for each, (name, _) in PRODUCTS.items()}
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _KEYWORDS = ("input", "other", "mat2", "weight", "bias")
 
 
@@ -82,16 +81,22 @@ def recorded(
     else:
         args, kwargs = _detached(((inputs,) if isinstance(inputs, Tensor) else tuple(inputs), {}))
     recorder = _Recorder(backward)
+    come_back()
     with (
-        # A compiled model would hide its calls, and be compiled again.
-        torch.compiler.set_stance("force_eager"),
+        _eager(),
         changes_undone(model, args, kwargs),
         torch.set_grad_enabled(backward),
+        watched_by(recorder.note_both_ways),
         recorder,
-        recorder.operators,
     ):
         model(*args, **kwargs)
-    return list(recorder.problems)
+    planner = current_planner()
+    # A kernel that must copy an operand runs only if the user insists on it.
+    return [
+        (place, problem)
+        for (place, problem), is_in_place in recorder.problems.items()
+        if is_in_place or planner.promises_kernel(planner.chooser(place), problem)
+    ]
 
 
 def _detached(inputs: Any) -> Any:
@@ -111,49 +116,14 @@ def _detached(inputs: Any) -> Any:
     return tree_map_only(Tensor, lambda x: aliases[id(x)], inputs)
 
 
-class _OperatorRecorder(TorchDispatchMode):
-    """Notes ATen's products as `enable` sees them, whichever function they came from."""
-
-    # Otherwise PyTorch refuses to run operators such as `cond` and flex attention.
-    supports_higher_order_operators = True
-
-    def __init__(self, note: Callable[..., None]) -> None:
-        super().__init__()
-        self._note, self._is_paused = note, False
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        was_paused, self._is_paused = self._is_paused, True
-        try:
-            yield
-        finally:
-            self._is_paused = was_paused
-
-    def __torch_dispatch__(
-        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        # In inference mode, an operator that is made of others, such as `einsum`, arrives whole.
-        if _is_composite(func, args):
-            # It needs the caller's dispatch state, or `matmul` may decide otherwise about a batch.
-            with self, enable_reentrant_dispatch():
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
-        result = func(*args, **kwargs)
-        # The keywords are an alpha or beta other than 1, which `enable` leaves to PyTorch.
-        if func in _ATENS and not (kwargs or self._is_paused) and all(map(is_plain, args)):
-            bias, a, b = (None, *args)[-3:]
-            self._note(_ATENS[func], a, b, bias, result)
-        return result
+def _eager() -> AbstractContextManager[object]:
+    """Turns `torch.compile` off. A compiled model would hide its calls, and be compiled again."""
+    is_in_use = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_in_use else nullcontext()
 
 
-def _is_composite(func: Any, args: Sequence[Any]) -> bool:
-    """A tensor that is not plain may have a kernel of its own for the whole operator."""
-    return (
-        func.namespace == "aten"
-        and all(is_plain(x) for x in tree_leaves(args) if isinstance(x, Tensor))
-        and torch._C._dispatch_has_kernel(func.name())
-        and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE)
-    )
+def _unwatched() -> AbstractContextManager[None]:
+    return watched_by(lambda *_: None)
 
 
 class _Recorder(TorchFunctionMode):
@@ -165,8 +135,8 @@ class _Recorder(TorchFunctionMode):
     def __init__(self, backward: bool) -> None:
         super().__init__()
         self._backward = backward
-        self.problems: dict[tuple[torch.device, Problem], None] = {}
-        self.operators = _OperatorRecorder(self._note_both_ways)
+        # Whether some call of each problem has operands that a kernel can read in place.
+        self.problems: dict[tuple[torch.device, Problem], bool] = {}
 
     def __torch_function__(
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
@@ -174,8 +144,8 @@ class _Recorder(TorchFunctionMode):
         kwargs = kwargs or {}
         # PyTorch may copy an operand or add the bias apart, and so compute another problem than
         # our function of the same name. Under `enable`, PyTorch's is the one that will run.
-        if func in _OURS or (func in _PYTORCHS and not is_enabled()):
-            with self.operators.paused():
+        if func in _OURS or (func in _PYTORCHS and not is_intercepting()):
+            with _unwatched():
                 return self._product(func, args, kwargs)
         if func is torch.ops.tilecast.conv2d.default:
             a, b, bias, *settings = args
@@ -194,18 +164,23 @@ class _Recorder(TorchFunctionMode):
             self._note(name, a, b, bias, scale_a, scale_b)
             return stock(name, a, b, bias, scale_a, scale_b)
         result = stock(name, *args) if name else func(*args, **kwargs)
+        if func in _ADDMM:
+            # With an alpha or a beta, it is no product that we have a kernel for.
+            if kwargs or len(args) != 3:
+                return result
+            args = (*args[1:], args[0])
         a, b, bias = (*args, *(kwargs[key] for key in _KEYWORDS if key in kwargs), None)[:3]
         if all(x is None or is_plain(x) for x in (a, b, bias)):
             a, b, bias = autocast(a, b, bias)
-            self._note_both_ways(name or _PYTORCHS[func], a, b, bias, result)
+            self.note_both_ways(name or _PYTORCHS[func], a, b, bias, result)
         return result
 
-    def _note_both_ways(
+    def note_both_ways(
         self, name: str, a: Tensor, b: Tensor, bias: Tensor | None, result: Tensor
     ) -> None:
         if self._note(name, a, b, bias) and self._backward and needs_gradient(a, b, None):
             saved = (a if b.requires_grad else None, b if a.requires_grad else None)
-            with torch.no_grad(), torch._C._DisableAutocast():
+            with torch.no_grad(), torch._C._DisableAutocast(), _unwatched():
                 Backward.of(name, a, b).gradients(self._note_matmul, result, *saved)
 
     def _note_stock_conv(
@@ -234,7 +209,7 @@ class _Recorder(TorchFunctionMode):
 
     def _note_conv(self, a: Tensor, b: Tensor, bias: None, call: ConvCall) -> Tensor:
         if geometry := served_conv(call, a, b):
-            self.problems[a.device, geometry.problem] = None
+            self.problems[a.device, geometry.problem] = True
         return call.empty(a, "meta")
 
     def _note_matmul(self, a: Tensor, b: Tensor) -> Tensor:
@@ -243,5 +218,6 @@ class _Recorder(TorchFunctionMode):
 
     def _note(self, name: str, a: Tensor, *rest: Tensor | None) -> bool:
         if geometry := served_geometry(name, a, *rest):
-            self.problems[a.device, geometry.problem] = None
+            key, is_in_place = (a.device, geometry.problem), not geometry.needs_copy
+            self.problems[key] = self.problems.get(key) or is_in_place or geometry.is_scaled
         return geometry is not None

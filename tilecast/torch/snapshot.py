@@ -19,7 +19,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -82,8 +81,7 @@ class _Snapshot(TorchFunctionMode):
 
     def save(self, *roots: object) -> None:
         pending = list(roots)
-        # Under a dispatch mode and `torch.func`, even `.data` would give a wrapper with no storage.
-        with torch._C.DisableTorchFunction(), _disable_current_modes():
+        with torch._C.DisableTorchFunction():
             while pending:
                 each = pending.pop()
                 if id(each) not in self._saved and not self._is_new(each):
