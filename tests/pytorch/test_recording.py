@@ -9,6 +9,7 @@ pytest.importorskip("torch")
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 
 import tilecast.torch as tt
@@ -89,7 +90,7 @@ def test_tuning_may_come_before_enable():
 def test_an_operator_that_turns_autocast_off_is_recorded_in_its_own_type(mode):
     x = torch.randn(2, 30, 16)
     tt.enable()
-    with mode(), torch.autocast("cpu"):
+    with mode(), torch.autocast("cpu"), sdpa_kernel(SDPBackend.MATH):
         problems = found(lambda q: nn.functional.scaled_dot_product_attention(q, q, q), x)
     assert set(map(str, problems)) == {"30x30x16 fp32 NT batch=2", "30x16x30 fp32 NN batch=2"}
 
