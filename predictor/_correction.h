@@ -63,7 +63,9 @@ typedef float Lanes __attribute__((vector_size(32), aligned(4), may_alias));
 #define EVENS(x, y) SHUFFLE(x, y, 0, 2, 8, 10, 4, 6, 12, 14)
 #define ODDS(x, y) SHUFFLE(x, y, 1, 3, 9, 11, 5, 7, 13, 15)
 #define PAIR_SUMS(x, y) (EVENS(x, y) + ODDS(x, y))
-#define EACH_SUM for (int r = 0; r < ROWS; r++) for (int v = 0; v < vectors; v++)
+/* With three vectors for each of four rows, the sums would not stay in AVX2's registers. */
+#define ROWS_AT_ONCE (vectors == 3 ? 2 : ROWS)
+#define EACH_SUM for (int r = 0; r < ROWS_AT_ONCE; r++) for (int v = 0; v < vectors; v++)
 /* Calls `block` on two vectors of units at a time, or on three to end an odd number. */
 #define IN_BLOCKS(block, width, ...)                                                      \
     for (int h = 0; h < width; h += 16) {                                                 \
@@ -82,7 +84,7 @@ INLINE void first_layer(int vectors, int h, Shape s, int count, const int32_t *r
                         const float *starts, const float *common, float (*own)[BATCH],
                         const float *weights, float (*hidden)[PITCH], Mask *fired) {
     for (int v = 0; v < vectors; v++) fired[h / 8 + v] = (Mask){0};
-    for (int i = 0; i < count; i += ROWS) {
+    for (int i = 0; i < count; i += ROWS_AT_ONCE) {
         Lanes sums[ROWS][3];
         EACH_SUM sums[r][v] = LANES(starts + (size_t)rows[i + r] * s.first + h + 8 * v) +
                               LANES(common + h + 8 * v);
@@ -100,7 +102,7 @@ INLINE void first_layer(int vectors, int h, Shape s, int count, const int32_t *r
 INLINE void second_layer(int vectors, int h, Shape s, int count, float (*hidden)[PITCH],
                          const int *active, int actives, const float *weights, const float *bias,
                          float *last) {
-    for (int i = 0; i < count; i += ROWS) {
+    for (int i = 0; i < count; i += ROWS_AT_ONCE) {
         Lanes sums[ROWS][3];
         EACH_SUM sums[r][v] = LANES(bias + h + 8 * v);
         for (const int *j = active; j < active + actives; j++)
@@ -223,10 +225,14 @@ INLINE void correct_many(const Corrections *all, const float *inputs, const int6
         int32_t place[BATCH], batch[BATCH] = {0};
         for (int i = 0; i < size; i++) place[i] = places ? places[at + i].row : at + i;
         for (int i = 0; rows && i < size; i++) batch[i] = rows[place[i]];
+        for (int e = 0; rows && e < (firsts && !places ? 1 : all->each->members); e++)
+            prefetch_starts(all->each, s, e, size, batch);
         for (int j = 0; j < s.own; j++) {
             const float *feature = inputs + (1 + s.shared + j) * width;
-            memset(own[j], 0, sizeof own[j]);
+            /* The last group of rows is padded with zeros. */
+            memset(own[j] + (size - 1) / ROWS * ROWS, 0, ROWS * sizeof(float));
             if (!places && size == BATCH) memcpy(own[j], feature + at, sizeof own[j]);
+            else if (!places) memcpy(own[j], feature + at, size * sizeof(float));
             else for (int i = 0; i < size; i++) own[j][i] = feature[place[i]];
         }
         for (int i = 0; i < size; i++) exponents[i] = 0, uncertainties[i] = all->uncertainty;

@@ -51,40 +51,45 @@ INLINE int applies(const Limits *limits, const Rule *rule, const Problem *p) {
     return tiles <= rule->most_tiles;
 }
 
-#define MOST_PILES 128
+#define MOST_PILES 256
+
+/* The bits of positive times sort as the times do, and are quicker to compare. */
+typedef int32_t Bits __attribute__((may_alias));
 
 /* Returns the bits of a time above `below` that at least `wanted` times, and few more, do not
  * exceed. Bisection vectorises, whereas a heap would mispredict a branch at every step. */
 INLINE int32_t bound_for(const float *times, int32_t count, int32_t wanted, int32_t below) {
-    if (wanted >= count) return bits_of(INFINITY);
-    /* Deal the times into `wanted` piles or more. The greatest of their least is such a bound. */
-    const int32_t piles = ceil_div(wanted, 16) * 16;
-    int32_t above = bits_of(INFINITY), least_bits = 0;
-    if (piles <= MOST_PILES && piles <= count) {
-        int32_t least_of[MOST_PILES];
+    const int32_t infinity = bits_of(INFINITY);
+    if (wanted >= count) return infinity;
+    /* Deal the times into piles, and keep the least of each. With this many piles, few of the
+     * fastest share one, so a bound for the piles is nearly as tight and far cheaper. */
+    const int64_t piles = ceil_div(wanted, 6) * 16;
+    const Bits *bits = (const Bits *)times;
+    Bits least_of[MOST_PILES];
+    if (piles <= MOST_PILES && 2 * piles <= count) {
         for (int32_t pile = 0; pile < piles; pile += 16) {
-            int32_t *own = least_of + pile;
-            for (int32_t i = 0; i < 16; i++) own[i] = bits_of(INFINITY);
-            for (int32_t at = pile; at + 16 <= count; at += piles)
+            int32_t own[16];
+            memcpy(own, bits + pile, sizeof own);
+            for (int64_t at = pile + piles; at + 16 <= count; at += piles)
 #pragma GCC unroll 1
-                for (int32_t i = 0; i < 16; i++)
-                    own[i] = bits_of(times[at + i]) < own[i] ? bits_of(times[at + i]) : own[i];
+                for (int i = 0; i < 16; i++) own[i] = bits[at + i] < own[i] ? bits[at + i] : own[i];
+            memcpy(least_of + pile, own, sizeof own);
         }
-        least_bits = above, above = 0;
-        for (int32_t i = 0; i < piles; i++) {
-            least_bits = least_of[i] < least_bits ? least_of[i] : least_bits;
-            above = least_of[i] > above ? least_of[i] : above;
-        }
+        bits = least_of, count = piles;
     }
-    /* The last few times are in no pile, so the least is only near the true one. That may leave
-     * the bound higher than it need be. */
-    below = below < least_bits ? least_bits - 1 : below;
+    int32_t lowest = infinity, highest = below + 1;
+    for (int32_t i = 0; i < count; i++) {
+        lowest = bits[i] < lowest ? bits[i] : lowest;
+        highest = bits[i] > highest ? bits[i] : highest;
+    }
+    int32_t above = highest < infinity ? highest : infinity;
+    below = below < lowest ? lowest - 1 : below;
     while (above - below > 1) {
         int32_t middle = below + (above - below) / 2, under = 0;
-        for (int32_t i = 0; i < count; i++) under += bits_of(times[i]) <= middle;
+        for (int32_t i = 0; i < count; i++) under += bits[i] <= middle;
         if (under < wanted) below = middle;
         else above = middle;
-        if (under >= wanted && under <= wanted + 4) break;
+        if (under >= wanted && under <= wanted + 2) break;
     }
     return above;
 }
@@ -93,8 +98,9 @@ INLINE int32_t bound_for(const float *times, int32_t count, int32_t wanted, int3
 INLINE int32_t rows_between(const float *times, int32_t count, int32_t below, int32_t bound,
                             int32_t *rows) {
     int32_t found = 0;
-#define IS_BETWEEN(i) ((uint32_t)(bits_of(times[i]) - below - 1) < (uint32_t)(bound - below))
-    for (int32_t at = 0; at < count; at += 32) {
+#define IS_BETWEEN(i) ((uint32_t)bits_of(times[i]) - below - 1 < (uint32_t)(bound - below))
+    /* Python's flags let a 32-bit index wrap, and the compiler would then load one at a time. */
+    for (int64_t at = 0; at < count; at += 32) {
         /* A bit for each of a block's rows, since making those vectorises. */
         uint32_t inside = 0;
         if (at + 32 <= count)

@@ -93,6 +93,18 @@ def test_the_fastest_are_finite_and_ties_go_to_the_earlier(either):
     assert fastest(many, 300).tolist() == np.argsort(many, kind="stable")[:300].tolist()
 
 
+@pytest.mark.parametrize("count", [31, 32, 47, 128, 497, 2000])
+def test_the_fastest_are_found_wherever_they_lie(count):
+    places, rng = np.arange(count), np.random.default_rng(count)
+    # The core deals the times into piles, and leaves the last few out of them.
+    patterns = [rng.permutation(count), places, places[::-1], places % 16, places % 64, places * 0]
+    patterns += [np.where(places % period, np.inf, places) for period in (3, 16, 64)]
+    for pattern, k in itertools.product(patterns, (1, 5, 6, 7, 24, 48, 96, 97)):
+        times = np.float32(1 + pattern)
+        expected = [at for at in np.argsort(times, kind="stable")[:k] if times[at] < np.inf]
+        assert fastest(times, k).tolist() == expected
+
+
 def test_twins_give_way_to_others(either):
     times, twins = floats(10, 10, 10, 12, 10, 90), np.array([0, 0, 0, 1, 0, 1])
     spread_twins(times, twins, floats(1, 1.125, 1.25), 4)
