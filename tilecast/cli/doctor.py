@@ -250,7 +250,9 @@ def _model(selector: Selector, sweep: SweepTable | None) -> tuple[str, str]:
         f"{len(first)} shapes, against the best of about {_TOP + _SPREAD} candidates: efficiency "
         f"{at_1:.3f} at 1 and {at_5:.3f} at 5; median time error {statistics.median(errors):.0%}"
     )
-    remedy = "sweep and train a model" if selector.hardware.is_cpu else "run `tilecast calibrate`"
+    remedy = "sweep and train a model"
+    if not selector.hardware.is_cpu:
+        remedy = "run `tilecast calibrate -o FILE.toml`"
     if at_1 < _LEAST_AT_1 or at_5 < _LEAST_AT_5:
         return "doubtful", f"{detail}; {remedy}"
     return "passed", detail
