@@ -218,6 +218,7 @@ INLINE void correct_many(const Corrections *all, const float *inputs, const int6
                          int64_t width, const Pick *places, int64_t count, float *firsts,
                          float *outputs) {
     const Shape s = all->each[0].shape;
+    const int is_guess = firsts && !places;
     float shared[MOST_WIDTH], own[MOST_WIDTH][BATCH], exponents[BATCH], uncertainties[BATCH];
     for (int j = 0; count && j < s.shared; j++) shared[j] = inputs[(1 + j) * width];
     for (int64_t at = 0; at < count; at += BATCH) {
@@ -225,12 +226,13 @@ INLINE void correct_many(const Corrections *all, const float *inputs, const int6
         int32_t place[BATCH], batch[BATCH] = {0};
         for (int i = 0; i < size; i++) place[i] = places ? places[at + i].row : at + i;
         for (int i = 0; rows && i < size; i++) batch[i] = rows[place[i]];
-        for (int e = 0; rows && e < (firsts && !places ? 1 : all->each->members); e++)
+        for (int e = 0; rows && e < (is_guess ? 1 : all->each->members); e++)
             prefetch_starts(all->each, s, e, size, batch);
         for (int j = 0; j < s.own; j++) {
             const float *feature = inputs + (1 + s.shared + j) * width;
             /* The last group of rows is padded with zeros. */
             memset(own[j] + (size - 1) / ROWS * ROWS, 0, ROWS * sizeof(float));
+            /* A copy of a constant length is compiled inline. */
             if (!places && size == BATCH) memcpy(own[j], feature + at, sizeof own[j]);
             else if (!places) memcpy(own[j], feature + at, size * sizeof(float));
             else for (int i = 0; i < size; i++) own[j][i] = feature[place[i]];
@@ -239,7 +241,7 @@ INLINE void correct_many(const Corrections *all, const float *inputs, const int6
         for (const Correction *c = all->each; c < all->each + all->count; c++) {
             Outputs o;
             float *first = firsts ? firsts + (c - all->each) * width : NULL;
-            const int is_guess = first && !places, is_known = first && places && !c->is_distilled;
+            const int is_known = first && places && !c->is_distilled;
             run_members(c, c->shape, is_known, is_guess ? 1 : c->members,
                         ceil_div(size, ROWS) * ROWS, batch, shared, own, &o);
             for (int i = 0; is_known && i < size; i++) o.outputs[0][i] = first[place[i]];

@@ -61,8 +61,8 @@ typedef int32_t Bits __attribute__((may_alias));
 INLINE int32_t bound_for(const float *times, int32_t count, int32_t wanted, int32_t below) {
     const int32_t infinity = bits_of(INFINITY);
     if (wanted >= count) return infinity;
-    /* Deal the times into piles, and keep the least of each. With this many piles, few of the
-     * fastest share one, so a bound for the piles is nearly as tight and far cheaper. */
+    /* Deal the times into piles, and keep the least of each. With 16 piles for every 6 wanted,
+     * few of the fastest share one, so a bound for the piles is nearly as tight and far cheaper. */
     const int64_t piles = ceil_div(wanted, 6) * 16;
     const Bits *bits = (const Bits *)times;
     Bits least_of[MOST_PILES];
@@ -99,7 +99,7 @@ INLINE int32_t rows_between(const float *times, int32_t count, int32_t below, in
                             int32_t *rows) {
     int32_t found = 0;
 #define IS_BETWEEN(i) ((uint32_t)bits_of(times[i]) - below - 1 < (uint32_t)(bound - below))
-    /* Python's flags let a 32-bit index wrap, and the compiler would then load one at a time. */
+    /* Python builds with -fwrapv, under which a 32-bit index would keep the loads scalar. */
     for (int64_t at = 0; at < count; at += 32) {
         /* A bit for each of a block's rows, since making those vectorises. */
         uint32_t inside = 0;

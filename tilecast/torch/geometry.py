@@ -64,7 +64,9 @@ class Geometry(NamedTuple):
     @property
     def needs_copy(self) -> bool:
         """Whether a product's kernel needs a copy that PyTorch's operator may do without."""
-        return self.swapped or isinstance(self.copy_a, Copy) or isinstance(self.copy_b, Copy)
+        is_copied = self.swapped or isinstance(self.copy_a, Copy) or isinstance(self.copy_b, Copy)
+        # PyTorch's fp8 product needs dense operands too.
+        return is_copied and not self.is_scaled
 
     @property
     def saves_launches(self) -> bool:

@@ -41,8 +41,9 @@ _ASIDE = (
     "a long prompt, a graph capture or another enable() brings it back."
 )
 
-# It is given a product's name, its factors, its bias and its result.
+# A watcher is given a product's name, its factors, its bias and its result.
 Watcher = Callable[[str, Tensor, Tensor, Tensor | None, Tensor], None]
+# By thread.
 _watchers: dict[int, Watcher] = {}
 
 
@@ -140,7 +141,7 @@ class _Interception:
         def kernel(*operands: Tensor, **factors: Any) -> Tensor:
             bias, a, b = (None, *operands)[-3:]
             assert a is not None and b is not None
-            # PyTorch passes alpha and beta only if they are not 1, and then it keeps the call.
+            # `factors` has alpha and beta only if they are not 1. Such a call stays with PyTorch.
             if _watchers and (watcher := _watchers.get(threading.get_ident())):
                 result = original(*operands, **factors)
                 if not factors:

@@ -94,8 +94,8 @@ def recorded(
     # A kernel that must copy an operand runs only if the user insists on it.
     return [
         (place, problem)
-        for (place, problem), is_in_place in recorder.problems.items()
-        if is_in_place or planner.promises_kernel(planner.chooser(place), problem)
+        for (place, problem), needs_no_copy in recorder.problems.items()
+        if needs_no_copy or planner.promises_kernel(planner.chooser(place), problem)
     ]
 
 
@@ -123,6 +123,7 @@ def _eager() -> AbstractContextManager[object]:
 
 
 def _unwatched() -> AbstractContextManager[None]:
+    """For the recorder's own calls of PyTorch, which `enable` would otherwise note again."""
     return watched_by(lambda *_: None)
 
 
@@ -135,7 +136,7 @@ class _Recorder(TorchFunctionMode):
     def __init__(self, backward: bool) -> None:
         super().__init__()
         self._backward = backward
-        # Whether some call of each problem has operands that a kernel can read in place.
+        # For each problem, whether some call of it needs no copy of an operand.
         self.problems: dict[tuple[torch.device, Problem], bool] = {}
 
     def __torch_function__(
@@ -218,6 +219,6 @@ class _Recorder(TorchFunctionMode):
 
     def _note(self, name: str, a: Tensor, *rest: Tensor | None) -> bool:
         if geometry := served_geometry(name, a, *rest):
-            key, is_in_place = (a.device, geometry.problem), not geometry.needs_copy
-            self.problems[key] = self.problems.get(key) or is_in_place or geometry.is_scaled
+            key = (a.device, geometry.problem)
+            self.problems[key] = self.problems.get(key) or not geometry.needs_copy
         return geometry is not None

@@ -132,7 +132,7 @@ class Takeover:
         if not (offers := offers or chooser.predicted_offers(problem)):
             return self._say("not weighed yet, since the time for choosing is rationed")
         self._offers = list(offers.best_first)
-        if self._geometry.needs_copy and not self._geometry.is_scaled:
+        if self._geometry.needs_copy:
             self._offers.clear()
             return self._say("a kernel would need a dense copy of an operand")
         return self._say(offers.why_none)
