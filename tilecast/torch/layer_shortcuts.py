@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from threading import get_ident
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from tilecast.torch.reporting import Tally
 
 # A shortcut does not see a layer change its type or device, so it ends after this many calls.
 MOST_CALLS = 200
-_MOST_LAYERS = 16384
+# The list below outlives the layers, so it is emptied at this length.
+_MOST_SHORTCUTS = 16384
 
 
 @dataclass(slots=True)
@@ -29,14 +31,26 @@ class LayerShortcut:
     has_kernel: bool
     calls_left: int = MOST_CALLS
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A deep copy or a pickle gets an empty set, which `torch.load` accepts as safe."""
+        return set, ()
 
-# By each layer's id, so that no layer is kept alive, and none is pickled with its shortcut.
-layer_shortcuts: dict[int, LayerShortcut] = {}
+
+# Every shortcut that a layer may hold, so that new settings can end them all.
+_given: list[LayerShortcut] = []
 
 
-def add_layer_shortcut(layer: int, input: Tensor, tally: Tally) -> None:
-    if len(layer_shortcuts) >= _MOST_LAYERS:
-        layer_shortcuts.clear()
-    layer_shortcuts[layer] = LayerShortcut(
-        input.numel(), get_ident(), tally, input.is_cuda and bool(tally.offer)
-    )
+def add_layer_shortcut(layer: nn.Module, input: Tensor, tally: Tally) -> None:
+    """The layer holds it, since an attribute is quicker to read than a table of layers."""
+    if len(_given) >= _MOST_SHORTCUTS:
+        end_layer_shortcuts()
+    shortcut = LayerShortcut(input.numel(), get_ident(), tally, input.is_cuda and bool(tally.offer))
+    _given.append(shortcut)
+    vars(layer)["_shortcut"] = shortcut
+
+
+def end_layer_shortcuts() -> None:
+    # Another thread may be emptying the list too.
+    with suppress(IndexError):
+        while True:
+            _given.pop().calls_left = 0

@@ -12,7 +12,7 @@ from torch.nn.functional import linear as linear_by_pytorch
 
 from tilecast.hardware_models.errors import InvalidInputError
 from tilecast.torch.convolution import conv2d
-from tilecast.torch.layer_shortcuts import layer_shortcuts
+from tilecast.torch.layer_shortcuts import LayerShortcut
 from tilecast.torch.preparation import prepare
 from tilecast.torch.routing import is_direct, is_plain, route, route_scaled
 from tilecast.torch.stock import require_storage
@@ -54,6 +54,10 @@ def _product(name: str, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Ten
 class Linear(nn.Linear):
     """`torch.nn.Linear`, with the same arguments and state."""
 
+    _shortcut: LayerShortcut | None = None
+    # TorchScript would try to compile its type.
+    __jit_ignored_attributes__ = ("_shortcut",)
+
     def forward(self, input: Tensor) -> Tensor:
         # Reading them as attributes takes longer than the rest of the way to PyTorch's operator.
         own = self._parameters
@@ -61,21 +65,23 @@ class Linear(nn.Linear):
             weight, bias = own["weight"], own["bias"]
         except KeyError:
             weight, bias = self.weight, self.bias
-        # Dynamo would compile each layer again if it saw the layer's id.
+        # Dynamo would compile each layer again if it saw the layer's shortcut.
         if type(input) is not Tensor or is_dynamo_compiling():
             return route("linear", input, weight, bias)
         # A model that is bound by its launches pays about 0.5% for each call that is made here.
         if (
-            (shortcut := layer_shortcuts.get(id(self)))
-            and shortcut.calls_left
+            (shortcut := self._shortcut)
+            and shortcut.calls_left > 0
             and shortcut.thread == get_ident()
-            and shortcut.elements == input.numel()
+            # Under `torch.jit.trace` it is a tensor, and comparing it would warn.
+            and type(elements := input.numel()) is int
+            and shortcut.elements == elements
             and not (is_grad_enabled() or (shortcut.has_kernel and is_capturing()))
         ):
             shortcut.calls_left -= 1
             shortcut.tally.on_pytorch += 1
             return linear_by_pytorch(input, weight, bias)
-        return route("linear", input, weight, bias, layer=id(self))
+        return route("linear", input, weight, bias, layer=self)
 
 
 class Conv2d(nn.Conv2d):

@@ -30,7 +30,7 @@ from tilecast.torch.device import Device
 from tilecast.torch.gains import LONG_US, lacks_fp8_product
 from tilecast.torch.geometry import Geometry, geometry_of
 from tilecast.torch.launching import Plan
-from tilecast.torch.layer_shortcuts import layer_shortcuts
+from tilecast.torch.layer_shortcuts import end_layer_shortcuts
 from tilecast.torch.reporting import Tally
 from tilecast.torch.stock import (
     check_scaled,
@@ -182,7 +182,7 @@ class Planner:
 
     def forget_plans(self) -> None:
         self.plans, self.shortcuts = OrderedDict(), {}
-        layer_shortcuts.clear()
+        end_layer_shortcuts()
 
     def promises_kernel(self, chooser: Chooser, problem: Problem) -> bool:
         """Whether the user has asked for tilecast's pick, even if a call must wait for it."""
@@ -340,7 +340,7 @@ def configure(
     global _planner
     policy = Policy.checked(mode, k, budget_s)
     _planner = Planner(policy, *_checked_places(store, frozen), always)
-    layer_shortcuts.clear()
+    end_layer_shortcuts()
     for listener in after_configure:
         listener()
 

@@ -9,7 +9,7 @@ from threading import get_ident
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, _is_functional_tensor, is_grad_enabled
+from torch import Tensor, _is_functional_tensor, is_grad_enabled, nn
 from torch._C import (
     _are_functorch_transforms_active,
     _get_deterministic_algorithms,
@@ -37,7 +37,7 @@ from tilecast.torch.takeover import Takeover
 from tilecast.torch.waiting import Stock
 
 Matmul = Callable[[Tensor, Tensor], Tensor]
-_PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN = (Tensor, nn.Parameter)
 _TRACEABLE = (*_PLAIN, FakeTensor, FunctionalTensor)
 _SIGNATURES = {
     "matmul": "Tensor input, Tensor other",
@@ -96,17 +96,19 @@ def _folded(matrices: Tensor) -> Tensor:
     return matrices.reshape(math.prod(matrices.shape[:-1]), matrices.shape[-1])
 
 
-def route(name: str, a: Tensor, b: Tensor, bias: Tensor | None = None, layer: int = 0) -> Tensor:
+def route(
+    name: str, a: Tensor, b: Tensor, bias: Tensor | None = None, layer: nn.Module | None = None
+) -> Tensor:
     """Computes a product: by PyTorch, by a direct launch, or else through the dispatcher.
 
-    `layer` is the id of the layer that calls, which may be given a shortcut of its own.
+    The `layer` that calls may be given a shortcut of its own.
     """
     if key := shortcut_key(name, a, b, bias):
         tally = (planner := current_planner()).shortcuts.get(key)
         # A graph gains from kernels that are too short for an eager call.
         if tally and (key[0] or not (a.is_cuda and is_capturing())):
             tally.on_pytorch += 1
-            if layer and not (is_grad_enabled() or planner.has_promised):
+            if layer is not None and not (is_grad_enabled() or planner.has_promised):
                 add_layer_shortcut(layer, a, tally)
             return STOCK[name](a, b) if bias is None else STOCK[name](a, b, bias)
         if interception.is_enabled():

@@ -166,14 +166,24 @@ def _closure(function: Callable[..., object]) -> Iterator[object]:
 def _contents(container: Any) -> list[Any]:
     """Lists a container's items. For a dict, keys and values alternate."""
     if isinstance(container, dict):
-        return [each for pair in container.items() for each in pair]
+        # The items are copied first, since another thread may add one during the loop.
+        return [each for pair in list(container.items()) for each in pair]
     return list(container)
 
 
+def _are_same(these: list[Any], those: list[Any]) -> bool:
+    return list(map(id, these)) == list(map(id, those))
+
+
 def _refill(container: Any, before: list[Any]) -> None:
-    if list(map(id, _contents(container))) == list(map(id, before)):
+    if _are_same(now := _contents(container), before):
         return
-    container.clear()
+    if type(container) is dict and _are_same(now[: len(before) : 2], before[::2]):
+        # It may hold the attributes of a layer that another thread runs, so it is never emptied.
+        for added in now[len(before) :: 2]:
+            container.pop(added, None)
+    else:
+        container.clear()
     if isinstance(container, dict):
         for key, value in zip(before[::2], before[1::2], strict=True):
             container[key] = value
