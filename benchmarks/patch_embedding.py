@@ -21,8 +21,8 @@ LAYERS = {
     "CLIP B/32": ((3, 224, 224), (32, 32), 768),
     "Swin-T": ((3, 224, 224), (4, 4), 96),
     "DiT-XL/2": ((4, 32, 32), (2, 2), 1152),
-    "VideoMAE": ((3, 16, 224, 224), (2, 16, 16), 768),
     "PatchTST": ((1, 512), (16,), 128),
+    "VideoMAE": ((3, 16, 224, 224), (2, 16, 16), 768),
 }
 
 
@@ -59,4 +59,4 @@ def speed(batch, shape, patch, filters):
 
 if __name__ == "__main__":
     for name, layer in LAYERS.items():
-        print(name, *(f"batch {batch}: {speed(batch, *layer):.2f}" for batch in (1, 16, 64)))
+        print(name, *(f"batch {batch}: {speed(batch, *layer):.2f}" for batch in (1, 16)))

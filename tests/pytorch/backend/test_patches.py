@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import Conv1d, Conv2d, Conv3d, ConvTranspose2d
 
 import tilecast.torch as tt
-from tilecast.torch.backend import patches, rewriting
+from tilecast.torch.backend import rewriting
 
 aten = torch.ops.aten
 
@@ -35,20 +35,9 @@ def rewritten(layer, x):
 
 
 @pytest.fixture
-def known_gpu(monkeypatch):
+def measured(monkeypatch):
+    """The device counts as one on which the rewrite is known to gain."""
     monkeypatch.setattr(rewriting, "predicted_us", lambda problem, place: (20.0, 20.0))
-
-
-@pytest.fixture
-def measured(known_gpu, monkeypatch):
-    """Small patches count too, so that the tests can be small."""
-    monkeypatch.setattr(patches, "_LEAST_PIXELS", 2)
-
-
-@pytest.mark.parametrize(("side", "stays"), [(13, True), (14, False)])
-def test_only_large_patches_are_worth_a_copy(known_gpu, side, stays):
-    layer, x = Conv2d(3, 8, side, side).bfloat16(), torch.randn(1, 3, 28, 28).bfloat16()
-    assert (aten.convolution.default in rewritten(layer, x)) == stays
 
 
 @pytest.mark.parametrize(
@@ -65,6 +54,12 @@ def test_it_becomes_a_product(measured, layer, shape):
     assert aten.convolution.default not in rewritten(
         layer.bfloat16(), torch.randn(shape).bfloat16()
     )
+
+
+@pytest.mark.parametrize(("patch", "stays"), [((1, 3), True), ((2, 2), False)])
+def test_a_patch_needs_four_pixels(measured, patch, stays):
+    layer, x = Conv2d(3, 8, patch, patch).bfloat16(), torch.randn(1, 3, 12, 12).bfloat16()
+    assert (aten.convolution.default in rewritten(layer, x)) == stays
 
 
 def test_channels_last_stays_so(measured):

@@ -16,9 +16,9 @@ from tilecast.kernels.gemm.problem import VECTOR_BYTES, Gemm
 from tilecast.torch.backend.formulas import aten, value_of
 from tilecast.torch.backend.sites import node_maker
 
-# With more channels cuDNN wastes little, and with smaller patches it has little to waste. Copying
-# the patches might then cost more than it saves.
-_MOST_CHANNELS, _LEAST_PIXELS = 4, 14 * 14
+# With more channels cuDNN wastes little, and copying the patches might cost more than it saves.
+# No smaller patch has been timed.
+_MOST_CHANNELS, _LEAST_PIXELS = 4, 2 * 2
 
 
 def patch_product(node: Node) -> Gemm | None:
