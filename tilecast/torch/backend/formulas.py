@@ -83,6 +83,17 @@ def value_of(node: Any) -> Any:
     return node.meta.get("val") if isinstance(node, Node) else None
 
 
+def as_seen(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Returns a tensor with no data and the sizes' hints, or None if a size depends on data."""
+    sizes, strides = (
+        [x if type(x) is int else x.node.hint for x in each]
+        for each in (tensor.shape, tensor.stride())
+    )
+    if None in sizes + strides:
+        return None
+    return torch.empty_strided(sizes, strides, dtype=tensor.dtype, device="meta")
+
+
 def is_equal(left: Any, right: Any) -> bool:
     """Whether two sizes or shapes are equal for every input. It adds no guard."""
     return bool(statically_known_true(sym_eq(left, right)))

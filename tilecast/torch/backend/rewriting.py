@@ -12,9 +12,10 @@ from torch.fx import Graph, Node
 
 from tilecast.hardware_models.errors import describe_error, warn
 from tilecast.kernels.gemm.problem import Gemm
-from tilecast.torch.backend.formulas import aten, value_of
+from tilecast.torch.backend.formulas import as_seen, aten, value_of
 from tilecast.torch.backend.operator import FUSED_PRODUCT, MOST_SIBLING_ROWS, problem_of
 from tilecast.torch.backend.patches import as_product, patch_product
+from tilecast.torch.backend.rotary import store_tables
 from tilecast.torch.backend.siblings import join, sibling_groups
 from tilecast.torch.backend.sites import Site, bare_site, fused_sites, node_maker, places_of
 from tilecast.torch.planner import expected_gain, may_take_over, predicted_us
@@ -28,6 +29,7 @@ _LEAST_UNCAPTURED_US = 100
 def rewrite(graph: Graph, is_captured: bool) -> None:
     """`is_captured` says whether Inductor will run the graph as a CUDA graph."""
     try:
+        store_tables(graph)
         for node in list(graph.nodes):
             if (problem := patch_product(node)) and _is_known_gpu(problem, value_of(node).device):
                 as_product(graph, node, problem)
@@ -100,19 +102,11 @@ def _job(site: Site) -> tuple[Gemm, torch.device] | None:
     a, b = map(value_of, site.products[0].args[-2:])
     if not is_served(a, b, None):
         return None
-    seen_a, seen_b = _as_seen(a), _as_seen(b)
+    seen_a, seen_b = as_seen(a), as_seen(b)
     if seen_a is None or seen_b is None:
         return None
     problem = problem_of(seen_a, seen_b.t(), site.epilogue, a.device)
     return (problem, a.device) if problem else None
-
-
-def _as_seen(matrix: torch.Tensor) -> torch.Tensor | None:
-    """Returns a tensor with no data and the sizes' hints, or None if a size depends on data."""
-    numbers = [x if type(x) is int else x.node.hint for x in (*matrix.shape, *matrix.stride())]
-    if None in numbers:
-        return None
-    return torch.empty_strided(numbers[:2], numbers[2:], dtype=matrix.dtype, device="meta")
 
 
 def _replace(graph: Graph, site: Site, waits: bool) -> Node:

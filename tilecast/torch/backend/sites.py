@@ -154,10 +154,10 @@ def _is_like(node: Any, result: Node) -> bool:
     if not isinstance(given, torch.Tensor):
         return False
     is_same_kind = (given.dtype, given.device) == (wanted.dtype, wanted.device)
-    return is_same_kind and is_equal(given.shape, wanted.shape) and _is_row_major(given)
+    return is_same_kind and is_equal(given.shape, wanted.shape) and is_row_major(given)
 
 
-def _is_row_major(tensor: torch.Tensor) -> bool:
+def is_row_major(tensor: torch.Tensor) -> bool:
     step = 1
     for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
         if not (is_equal(size, 1) or is_equal(stride, step)):
