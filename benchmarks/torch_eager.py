@@ -14,7 +14,6 @@ tuned     Some of the bf16 ones again, after `tune`.
 """
 
 import argparse
-import copy
 import multiprocessing
 import os
 import random
@@ -117,37 +116,42 @@ def models(bench):
     def train(model, x):
         model(x, labels=x).loss.backward()
 
-    def with_swapped(model):
-        # The copy shares the weights.
-        shared = {id(each): each for each in model.parameters()}
-        return model, tt.swap_linear(copy.deepcopy(model, shared))
-
-    decoders, encoders = with_swapped(bench.decoder()), with_swapped(bench.encoder())
+    decoder, encoder = (tt.swap_linear(each) for each in (bench.decoder(), bench.encoder()))
     cases = {
-        "decode 16x1": (decoders, infer, (16, 1)),
-        "prefill 1x3000": (decoders, infer, (1, 3000)),
-        "BERT 32x128": (encoders, infer, (32, 128)),
-        "BERT 1x128": (encoders, infer, (1, 128)),
-        "training 2x1500": (decoders, train, (2, 1500)),
+        "decode 16x1": (decoder, infer, (16, 1)),
+        "prefill 1x3000": (decoder, infer, (1, 3000)),
+        "BERT 32x128": (encoder, infer, (32, 128)),
+        "BERT 1x128": (encoder, infer, (1, 128)),
+        "training 2x1500": (decoder, train, (2, 1500)),
     }
-    for name, ((stock, swapped), step, shape) in cases.items():
-        x = bench.tokens(*shape)
-        theirs, ours = (partial(step, model, x) for model in (stock, swapped))
+    # One model serves both sides, since a copy of it runs up to 4% slower with nothing swapped.
+    # The control is PyTorch's layer against itself.
+    classes = {"PyTorch": torch.nn.Linear, "control": torch.nn.Linear, "swap_linear": tt.Linear}
+    for name, (model, step, shape) in cases.items():
+        call = partial(step, model, bench.tokens(*shape))
+        layers = [each for each in model.modules() if isinstance(each, torch.nn.Linear)]
+
+        def seconds(how="PyTorch", count=1, call=call, layers=layers):
+            for layer in layers:
+                layer.__class__ = classes[how]
+            return bench.seconds(call, count)
+
         for _ in range(2):
-            tt.enable(), theirs(), theirs(), tt.disable(), ours(), ours(), tt.wait()
-        stock_s = bench.seconds(theirs, 2)
+            tt.enable(), seconds(count=2), tt.disable(), seconds("swap_linear", 2), tt.wait()
+        stock_s = seconds(count=2)
         count = max(round((0.002 if bench.is_tiny else 0.03) / stock_s), 1)
-        speeds = {"enable": [], "swap_linear": []}
+        speeds = {"enable": [], "swap_linear": [], "control": []}
         for _ in range(ROUNDS):
             for _ in range(count):
-                pair = {x: bench.seconds(x) for x in random.sample([theirs, ours], 2)}
-                speeds["swap_linear"].append(pair[theirs] / pair[ours])
-            first_s = bench.seconds(theirs, count)
+                took = {how: seconds(how) for how in random.sample(list(classes), len(classes))}
+                for how in ("swap_linear", "control"):
+                    speeds[how].append(took["PyTorch"] / took[how])
+            first_s = seconds(count=count)
             # Each round is a new `enable`. The steps before it settles are not timed.
-            tt.enable(), bench.seconds(theirs, count + 1)
-            enabled_s = bench.seconds(theirs, count)
+            tt.enable(), seconds(count=count + 1)
+            enabled_s = seconds(count=count)
             tt.disable()
-            speeds["enable"].append((first_s + bench.seconds(theirs, count)) / 2 / enabled_s)
+            speeds["enable"].append((first_s + seconds(count=count)) / 2 / enabled_s)
         cells = (
             f"{how} {middle:.3f} (quartiles {low:.3f}, {high:.3f})"
             for how, each in speeds.items()
