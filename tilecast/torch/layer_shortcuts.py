@@ -32,7 +32,10 @@ class LayerShortcut:
     calls_left: int = MOST_CALLS
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        """A deep copy or a pickle gets an empty set, which `torch.load` accepts as safe."""
+        """A deep copy or a pickle of the layer gets no shortcut.
+
+        An empty set stands in: it is false, like None, and `torch.load` accepts it as safe.
+        """
         return set, ()
 
 

@@ -179,7 +179,8 @@ def _refill(container: Any, before: list[Any]) -> None:
     if _are_same(now := _contents(container), before):
         return
     if type(container) is dict and _are_same(now[: len(before) : 2], before[::2]):
-        # It may hold the attributes of a layer that another thread runs, so it is never emptied.
+        # The old keys still come first, so only the new ones need to go. Emptying the dict could
+        # take the attributes from a layer that another thread is running.
         for added in now[len(before) :: 2]:
             container.pop(added, None)
     else:

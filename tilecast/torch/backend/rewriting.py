@@ -1,4 +1,8 @@
-"""Sends a graph's products to our operator, where that is expected to gain."""
+"""Rewrites a graph before Inductor compiles it.
+
+It has rotary tables stored and patch embeddings made into products. It then sends products to our
+operator, where that is expected to gain.
+"""
 
 from __future__ import annotations
 

@@ -52,7 +52,10 @@ def _reads(graph: Graph) -> dict[Node, float]:
     for reader in reversed(graph.nodes):
         is_elementwise = torch.Tag.pointwise in getattr(reader.target, "tags", ())
         broadcasts = is_elementwise or reader.target == aten.expand.default
-        for node in reader.all_input_nodes if broadcasts or reader.target in _MOVES else ():
+        # Any other operator, such as a product, reads its inputs from memory.
+        if not broadcasts and reader.target not in _MOVES:
+            continue
+        for node in reader.all_input_nodes:
             growth = elements(reader) / elements(node) if broadcasts and elements(node) else 1
             reads[node] = max(reads[node], growth * reads[reader])
     return reads
